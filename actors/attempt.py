@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import random
 import re
 import secrets
 from collections.abc import Container, Sequence
+from typing import Any, get_args
 
 from attrs import evolve
 
+from callboard.actors.feed import Deltas
 from callboard.actors.ports import Model, Setup
 from callboard.actors.transcript import CHARS_PER_TOKEN, IMAGE_CHARS, Transcript
 from callboard.messages import events
@@ -29,40 +32,45 @@ from callboard.messages.plain import clean, parse_object
 from callboard.messages.values import ContextUsage, Limits, Usage
 
 MAX_CALLS = 256  # in one reply
+_PARTS = frozenset(get_args(Part))
 _USABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider takes back
 
 
 async def respond(model: Model, request: ModelRequest, setup: Setup) -> ModelReply:
     """Wait for a slot, and call the model under two deadlines: to its first part, and between."""
     loop, limits, provider = asyncio.get_running_loop(), setup.limits, model.info.provider
-    silence = limits.first_token_timeout
-    moved, calls = -float("inf"), 0
+    await setup.share.acquire(provider)
+    silence, heard, calls = limits.first_token_timeout, loop.time(), 0
+    timer: asyncio.TimerHandle
 
     def emit(parts: Sequence[Part]) -> None:
-        nonlocal silence, moved, calls
-        now = loop.time()
-        if now - moved > silence / 20 and not deadline.expired():  # moving a timer is not free
-            silence, moved = limits.stall_timeout, now
-            deadline.reschedule(now + silence * 1.05)
-        parts = tuple(parts)
-        for part in parts:
-            if type(part) is TextDelta:
-                continue
-            if not isinstance(part, Part):
-                raise TypeError(f"emit takes a list of parts, not of {type(part).__name__}")
-            if isinstance(part, ToolCall) and (calls := calls + 1) > MAX_CALLS:
-                raise ModelError("protocol", f"{model.info} sent more than {MAX_CALLS} tool calls.")
+        nonlocal silence, heard, calls
+        silence, heard, parts = limits.stall_timeout, loop.time(), tuple(parts)
+        if not _PARTS.issuperset(kinds := list(map(type, parts))):
+            odd = ({*kinds} - _PARTS).pop()
+            raise TypeError(f"emit takes a list of parts, not of {odd.__name__}")
+        if (calls := calls + kinds.count(ToolCall)) > MAX_CALLS:
+            raise ModelError("protocol", f"{model.info} sent more than {MAX_CALLS} tool calls.")
         request.emit(parts)
 
-    await setup.share.acquire(provider)
+    def check() -> None:
+        """Looking now and then costs less than moving a timer for each part."""
+        nonlocal timer
+        if (left := heard + silence - loop.time()) > 0:
+            timer = loop.call_later(min(left, limits.stall_timeout), check)
+        else:
+            deadline.reschedule(0)
+
+    timer = loop.call_later(min(silence, limits.stall_timeout), check)
     try:
-        async with asyncio.timeout(silence) as deadline:
+        async with asyncio.timeout(None) as deadline:
             reply = await model.respond(evolve(request, emit=emit))
     except TimeoutError:
         if not deadline.expired():
             raise
         raise ModelError("stalled", f"{model.info} sent nothing for {silence:g} s.") from None
     finally:
+        timer.cancel()
         setup.share.release(provider)
     if not isinstance(reply, ModelReply):
         raise CallboardError("model.error", f"{model.info} must return a ModelReply.")
@@ -82,20 +90,29 @@ class Draft:
 
     def take(self, parts: Sequence[Part]) -> list[Payload]:
         payloads: list[Payload] = []
-        for part in parts:
-            if isinstance(part, (TextDelta, ThinkingDelta)):
-                pieces = self._text if isinstance(part, TextDelta) else self._thinking
-                if not pieces:
-                    payloads += self.settle()
-                if not part.text.isascii():
-                    part = evolve(part, text=clean(part.text))
-                pieces.append(part.text)
-                payloads.append(part)
-            elif isinstance(part, ThinkingEnd):
-                payloads += self.settle(part.opaque)
+        for kind, group in itertools.groupby(parts, type):
+            run: list[Any] = list(group)
+            if kind is str:
+                payloads += self._extend(self._text, TextDelta, run)
+            elif kind is TextDelta or kind is ThinkingDelta:
+                block = self._text if kind is TextDelta else self._thinking
+                payloads += self._extend(block, kind, [part.text for part in run])
             else:
-                payloads += (*self.settle(), self._request(part))
+                for part in run:
+                    if kind is ThinkingEnd:
+                        payloads += self.settle(part.opaque)
+                    else:
+                        payloads += (*self.settle(), self._request(part))
         return payloads
+
+    def _extend(
+        self, block: list[str], kind: type[TextDelta | ThinkingDelta], pieces: list[str]
+    ) -> list[Payload]:
+        settled = [] if block else self.settle()
+        if not (text := "".join(pieces)).isascii():
+            text = "".join(pieces := list(map(clean, pieces)))
+        block.append(text)
+        return [*settled, Deltas(kind, pieces, text) if pieces[1:] else kind(text=text)]
 
     def settle(self, opaque: str | None = None) -> list[Payload]:
         """Close the block that is being streamed."""
@@ -151,7 +168,8 @@ class Aside:
         reply = await respond(self._model, request, self._setup)
         self.usage += reply.usage
         self.was_cut = reply.stop_reason == "length"
-        return clean("".join(part.text for part in parts if isinstance(part, TextDelta)))
+        texts = (part.text if isinstance(part, TextDelta) else part for part in parts)
+        return clean("".join(text for text in texts if isinstance(text, str)))
 
     async def ask_patiently(self, system: str, text: str, max_tokens: int) -> str:
         failures = 0

@@ -18,7 +18,7 @@ from callboard.messages.plain import JsonObject
 from callboard.messages.values import Outcome
 
 MAX_UNPUBLISHED = 10_000
-DELTAS = (events.TextDelta, events.ThinkingDelta)
+DELTAS = (events.TextDelta, Deltas, events.ThinkingDelta)
 ENDINGS = (events.TurnEnded, events.PromptDropped)
 SETTLING = (
     events.ModelText,
@@ -51,7 +51,8 @@ class Audience:
     def subscribe(self, feed: Feed) -> None:
         self._feeds = [*(other for other in self._feeds if other.is_open), feed]
         if first := self._first_delta:
-            so_far = evolve(first.payload, text="".join(self._block), snapshot=True)
+            kind = events.TextDelta if first.type == "text.delta" else events.ThinkingDelta
+            so_far = kind(text="".join(self._block), snapshot=True)
             feed.push([(evolve(first, payload=so_far), len(so_far.text))])
 
     def watch(self, feeds: Sequence[Feed]) -> None:
@@ -73,10 +74,7 @@ class Audience:
         for feed in self._feeds + self._watchers:
             feed.push(batch)
         for event, _ in batch:
-            if isinstance(event, Deltas):
-                self._block.append(event.text)
-                self._first_delta = self._first_delta or event.first
-            elif isinstance(payload := event.payload, DELTAS):
+            if isinstance(payload := event.payload, DELTAS):
                 self._block.append(payload.text)
                 self._first_delta = self._first_delta or event
             elif event.seq:

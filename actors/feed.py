@@ -5,35 +5,29 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+
+from attrs import frozen
 
 from callboard.messages.errors import CallboardError
-from callboard.messages.events import Event
+from callboard.messages.events import Event, Payload, TextDelta, ThinkingDelta
 from callboard.messages.plain import JsonObject
 
 
-class Deltas:
+@frozen
+class Deltas(Payload):
     """Deltas of one kind that came together. They become events only when somebody reads them."""
 
-    seq = None
+    durable = False
+    kind: type[TextDelta | ThinkingDelta]
+    pieces: Sequence[str]
+    text: str
 
-    def __init__(self, first: Event, rest: Sequence[Any]) -> None:
-        self.first, self.rest, self.type = first, rest, first.type
-        self.text: str = first.payload.text + "".join([delta.text for delta in rest])
-
-    @cached_property
-    def events(self) -> list[Event]:
-        first = self.first
-        session_id, ts, turn_id = first.session_id, first.ts, first.turn_id
-        rest = [
-            Event(session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=payload)
-            for payload in self.rest
-        ]
-        return [first, *rest]
+    @property
+    def type(self) -> str:  # type: ignore[override]
+        return self.kind.type
 
 
-Weighed = tuple[Event | Deltas, int]  # with about how many bytes it holds
+Weighed = tuple[Event, int]  # with about how many bytes it holds
 
 
 class SubscriberLagged(CallboardError):
@@ -117,8 +111,16 @@ class Feed:
             await self._waiter
         item, size = self._buffer.popleft()
         self._size -= size
-        if isinstance(item, Deltas):
-            self._begun = iter(item.events)
+        if type(item.payload) is Deltas:
+            self._begun = _each(item)
             return next(self._begun)
         self.cursor = item.seq or self.cursor
         return item
+
+
+def _each(run: Event) -> Iterator[Event]:
+    session_id, ts, turn_id, kind = run.session_id, run.ts, run.turn_id, run.payload.kind
+    for text in run.payload.pieces:
+        yield Event(
+            session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text)
+        )

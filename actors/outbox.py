@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from callboard.actors.feed import Deltas, Weighed
 from callboard.actors.ports import Batch
 from callboard.messages import codec
-from callboard.messages.events import Event, Payload, StatusUpdate, TextDelta, ThinkingDelta
+from callboard.messages.events import Event, Payload, StatusUpdate
 
 _OVERHEAD = 256  # bytes that an event takes beyond its text
 
@@ -23,29 +22,14 @@ class Outbox:
         self._committed = seq
         self._held: deque[tuple[int, Callable[[], None]]] = deque()
 
-    def stamp_all(self, turn_id: str | None, payloads: Sequence[Payload]) -> list[Weighed]:
-        if len(payloads) == 1:
-            return [self.stamp(turn_id, payloads[0])]
-        batch: list[Weighed] = []
-        for kind, group in itertools.groupby(payloads, type):
-            run = list(group)
-            if kind is TextDelta or kind is ThinkingDelta:
-                deltas = Deltas(self.stamp(turn_id, run[0])[0], run[1:])
-                batch.append((deltas, _OVERHEAD * (1 + len(deltas.rest)) + len(deltas.text)))
-            else:
-                batch += [self.stamp(turn_id, payload) for payload in run]
-        return batch
-
-    def stamp(self, turn_id: str | None, payload: Payload) -> tuple[Event, int]:
+    def stamp(self, turn_id: str | None, payload: Payload) -> Weighed:
         """Make an event. A durable one takes the next number and joins the next batch."""
         seq = self.seq + 1 if payload.durable else None
         event = Event(
             session_id=self.session_id, seq=seq, ts=time.time(), turn_id=turn_id, payload=payload
         )
-        if isinstance(payload, StatusUpdate):
-            return event, _OVERHEAD * (1 + payload.status.pending_message_count)
         if seq is None:
-            return event, _OVERHEAD + len(getattr(payload, "text", ""))
+            return event, _OVERHEAD * _parts(payload) + len(getattr(payload, "text", ""))
         line = codec.encode(event)
         self.seq = seq
         self.unwritten.append(line)
@@ -66,3 +50,9 @@ class Outbox:
         self._committed = seq
         while self._held and self._held[0][0] <= seq:
             self._held.popleft()[1]()
+
+
+def _parts(payload: Payload) -> int:
+    if isinstance(payload, Deltas):
+        return len(payload.pieces)
+    return 1 + payload.status.pending_message_count if isinstance(payload, StatusUpdate) else 1

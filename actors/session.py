@@ -253,22 +253,23 @@ class Session(Actor[own.SessionMessage]):
     ) -> None:
         if self._failed:
             return
-        batch = self._outbox.stamp_all(turn_id, payloads)
+        batch = [self._outbox.stamp(turn_id, payload) for payload in payloads]
         for event, _ in batch:
-            if event.seq and isinstance(event, events.Event):
+            if event.seq:
                 with_status |= self._ledger.apply(event)
         if with_status and self._audience.wants_status:
             batch.append(
                 self._outbox.stamp(None, events.StatusUpdate(status=self._ledger.status()))
             )
         self._outbox.when_durable(partial(self._audience.publish, batch))
-        if self._outbox.unwritten and not self._timer:
+        if self._outbox.unwritten and not (self._timer or self._due):
             self._timer = self.after(COMMIT_DELAY, own.Flush())
 
     def _answer(self, reply: Recipient[Any], value: object) -> None:
         if not self._failed:
             self._outbox.when_durable(partial(reply.tell, value))
-            if self._outbox.unwritten:
+            if self._outbox.unwritten and not self._due:
+                self._due = True
                 self.when_quiet(own.Flush())
 
     def _flush(self) -> None:

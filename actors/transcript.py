@@ -151,8 +151,8 @@ class Transcript:
 
     def _add(self, message: Message) -> None:
         self.messages.append(message)
-        self.images += (images := _image_count(message))
-        self.weight += size_of(message) + _FRAME_CHARS + IMAGE_CHARS * images
+        self.images += _image_count(message)
+        self.weight += weight_of(message)
 
 
 def summary_message(summary: str) -> UserMessage:

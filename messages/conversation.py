@@ -115,7 +115,7 @@ class ThinkingEnd:
 
 Message = UserMessage | AssistantMessage | ToolMessage
 Purpose = Literal["turn", "summary", "name"]
-Part = TextDelta | ThinkingDelta | ThinkingEnd | ToolCall
+Part = str | TextDelta | ThinkingDelta | ThinkingEnd | ToolCall  # a string is a TextDelta
 
 
 async def _lost(image: Image) -> None:

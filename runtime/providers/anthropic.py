@@ -22,7 +22,7 @@ from callboard.messages.conversation import (
     ToolSpec,
     UserMessage,
 )
-from callboard.messages.events import TextDelta, ThinkingDelta
+from callboard.messages.events import ThinkingDelta
 from callboard.messages.values import Usage
 from callboard.providers import failures
 from callboard.providers.config import Endpoint
@@ -192,7 +192,7 @@ class MessagesReader:
 
     def _delta(self, index: int, delta: dict[str, Any], parts: list[Part]) -> None:
         if text := delta.get("text"):
-            parts.append(TextDelta(text=str(text)))
+            parts.append(str(text))
         elif text := delta.get("thinking"):
             parts.append(ThinkingDelta(text=str(text)))
         if piece := delta.get("partial_json") or delta.get("signature"):

@@ -17,7 +17,7 @@ from callboard.providers.config import APIS, Endpoint
 from callboard.providers.credentials import Credentials, redact
 from callboard.providers.openai_chat import OpenAIChat
 from callboard.providers.openai_responses import OpenAIResponses
-from callboard.providers.transport import Transport
+from callboard.providers.transport import Emit, Transport
 from callboard.providers.wire import Wire, bearer
 
 _KINDS: tuple[type[Wire], ...] = (OpenAIChat, OpenAIResponses, Anthropic)
@@ -81,7 +81,7 @@ class HttpModel:
         while encoded:
             request.cache[slot] = encoded
             try:
-                return await self._post(evolve(request, emit=emit), encoded)
+                return await self._post(request, encoded, emit)
             except ModelError as error:
                 failure = error
                 encoded = None if began else self._without_the_cause(error, request, encoded)
@@ -115,7 +115,7 @@ class HttpModel:
             return self._start(request, sent.count, sent.blind, sent.plain)
         return None
 
-    async def _post(self, request: ModelRequest, encoded: _Encoded) -> ModelReply:
+    async def _post(self, request: ModelRequest, encoded: _Encoded, emit: Emit) -> ModelReply:
         endpoint, wire = self._endpoint, encoded.wire
         key, extra = await self._credentials.of(endpoint)
         auth = wire.headers(key) | bearer(key if endpoint.auth_header else None)
@@ -126,9 +126,7 @@ class HttpModel:
         with memoryview(encoded.data) as messages:
             body = wire.body(encoded.head, messages, room)
         try:
-            reply = await self._transport.post(
-                self._url, headers, body, wire.reader(), request.emit
-            )
+            reply = await self._transport.post(self._url, headers, body, wire.reader(), emit)
         except ModelError as error:
             if error.kind == "auth" and not endpoint.session_key:
                 self._credentials.forget()

@@ -23,7 +23,7 @@ from callboard.messages.conversation import (
     ToolSpec,
     UserMessage,
 )
-from callboard.messages.events import TextDelta, ThinkingDelta
+from callboard.messages.events import ThinkingDelta
 from callboard.messages.plain import parse_object
 from callboard.messages.values import Usage
 from callboard.providers import failures, thinking
@@ -215,7 +215,9 @@ class ChatReader:
         delta = choices[0].get("delta") or {}
         self._finish_reason = choices[0].get("finish_reason") or self._finish_reason
         if len(delta) == 1 and not self._reasoning_field and (text := delta.get("content")):
-            parts.append(TextDelta(text=_text(text)))  # nearly every event is just this
+            parts.append(
+                text if type(text) is str else _text(text)
+            )  # nearly every event is just this
             return True
         name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
         if reasoning := delta.get(name):
@@ -227,7 +229,7 @@ class ChatReader:
         if self._reasoning_field and (text or calls):
             self._end_thinking(parts)
         if text:
-            parts.append(TextDelta(text=_text(text)))
+            parts.append(_text(text))
         for fragment in calls or ():
             self._add_fragment(fragment)
             while self._settled < len(self._calls) and self._calls[self._settled].is_whole():

@@ -21,7 +21,7 @@ from callboard.messages.conversation import (
     ToolSpec,
     UserMessage,
 )
-from callboard.messages.events import TextDelta, ThinkingDelta
+from callboard.messages.events import ThinkingDelta
 from callboard.messages.plain import parse_object
 from callboard.providers import failures, thinking
 from callboard.providers.config import Endpoint
@@ -150,7 +150,7 @@ class ResponsesReader:
     def read(self, event: Any, parts: list[Part]) -> bool:
         match kind := event.get("type"):
             case "response.output_text.delta" | "response.refusal.delta":
-                parts.append(TextDelta(text=self._add("message", event)))
+                parts.append(self._add("message", event))
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 parts.append(ThinkingDelta(text=self._add("reasoning", event)))
             case "response.reasoning_summary_part.added" if event.get("summary_index"):
@@ -215,7 +215,7 @@ class ResponsesReader:
             parts.append(self._call(item))
         elif kind == "message":
             if not any(item.pieces) and (text := _text(fields.get("content"), "")):
-                parts.append(TextDelta(text=text))
+                parts.append(text)
             if labels := self._labels(item):  # text has no place of its own for them
                 parts.append(ThinkingEnd(opaque=labels))
         elif kind == "reasoning":

@@ -21,6 +21,8 @@ class SseDecoder:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """Return the data of each event that `chunk` completes."""
+        if not (self._size or self._after_cr) and (whole := _plain_events(chunk)):
+            return whole
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
@@ -43,6 +45,14 @@ class SseDecoder:
         if self._size > self._max_bytes:
             raise ModelError("protocol", f"A stream event passed {self._max_bytes // 2**20} MiB.")
         return events
+
+
+def _plain_events(chunk: bytes) -> list[bytes] | None:
+    """The short way, for the usual chunk: whole events, of one `data` line each."""
+    if not (chunk.startswith(b"data: {") and chunk.endswith(b"\n\n")) or b"\r" in chunk:
+        return None
+    events = chunk[6:-2].split(b"\n\ndata: ")
+    return list(map(bytes.strip, events)) if chunk.count(b"\n") == 2 * len(events) else None
 
 
 def parse(data: bytes) -> Any:

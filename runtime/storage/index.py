@@ -61,15 +61,7 @@ class Index:
                 if not info and (gone := gone + 1) == MAX_GONE:
                     with self._locked() as fd:
                         self._append(fd, b"\n", stamped=False)
-                # A line from before a deletion gives way to that of the id's next session.
-                if (
-                    info
-                    and found
-                    and (
-                        float(found[2]) == round(info.created_at, 6)
-                        or data.find(b"\n%b " % found[1], start + 1) < 0
-                    )
-                ):
+                if info and found and not _is_superseded(found, info, data, start):
                     yield info
 
     def _load(self, read: Callable[[str], SessionInfo | None]) -> bytes:
@@ -129,6 +121,13 @@ class Index:
     def _stamp(self) -> bytes:
         status = os.stat(self._root)
         return b" @%x.%x" % (status.st_mtime_ns, status.st_nlink)
+
+
+def _is_superseded(line: re.Match[bytes], info: SessionInfo, data: bytes, start: int) -> bool:
+    """A line from before a deletion gives way to that of the id's next session."""
+    if float(line[2]) == round(info.created_at, 6):
+        return False
+    return data.find(b"\n%b " % line[1], start + 1) >= 0
 
 
 def _line(session_id: str, created_at: float, hashes: list[bytes]) -> bytes:

@@ -154,7 +154,7 @@ async def test_a_script_that_runs_out_says_so(scripted):
 
 
 @pytest.mark.parametrize(
-    "fault", [lambda r: None, lambda r: r.emit("text"), lambda r: ModelReply(stop_reason="stop")]
+    "fault", [lambda r: None, lambda r: r.emit([b"text"]), lambda r: ModelReply(stop_reason="stop")]
 )
 async def test_a_model_that_breaks_its_protocol_fails_only_the_turn(host, fault):
     class Faulty(ScriptedModel):
