@@ -46,6 +46,13 @@ class Dispatcher:
             self._scheduled = True
             self.loop.call_soon(self._drain, context=self.context)
 
+    def deliver(self, address: Address[M], message: M) -> None:
+        """For a loop callback in our own context: it need not wait for the loop's next turn."""
+        idle, self._scheduled = not self._scheduled, True
+        address.tell(message)
+        if idle:
+            self._drain()
+
     def _drain(self) -> None:
         try:
             while letters := self._ready or self._last:
@@ -160,7 +167,7 @@ class Actor(Generic[M]):
                 result = child.result()
             except BaseException as error:
                 result = error
-            self.address.tell(then(result))
+            self.dispatcher.deliver(self.address, then(result))
 
         child: asyncio.Future[R]
         if asyncio.iscoroutine(work):

@@ -285,6 +285,13 @@ def test_events_are_the_same_however_the_bytes_are_split(texts, ending, cuts):
     assert [e.decode() for c in chunks for e in decoder.feed(c)] == [f"{t}\n2" for t in texts]
 
 
+@given(st.lists(st.sampled_from([b"data: {}", b"data:  [DONE] ", b": x", b"\n", b"\n\n", b"\r"])))
+def test_a_whole_chunk_reads_as_its_bytes_do(pieces):
+    data, decoder = b"data: {" + b"".join(pieces) + b"\n\n", sse.SseDecoder()
+    singly = [event for byte in data for event in decoder.feed(bytes([byte]))]
+    assert sse.SseDecoder().feed(data) == singly
+
+
 async def test_an_endless_reply_is_refused_and_not_retried(wired, server, monkeypatch):
     monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 10_000)
     session = await wired("chat/m", Raw([chunk(content="x" * 1_000)] * 20, "hang"))
