@@ -7,7 +7,7 @@ import itertools
 import random
 import re
 import secrets
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, get_args
 
 from attrs import evolve
@@ -38,43 +38,52 @@ _USABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider takes bac
 
 async def respond(model: Model, request: ModelRequest, setup: Setup) -> ModelReply:
     """Wait for a slot, and call the model under two deadlines: to its first part, and between."""
-    loop, limits, provider = asyncio.get_running_loop(), setup.limits, model.info.provider
-    await setup.share.acquire(provider)
-    silence, heard, calls = limits.first_token_timeout, loop.time(), 0
-    timer: asyncio.TimerHandle
-
-    def emit(parts: Sequence[Part]) -> None:
-        nonlocal silence, heard, calls
-        silence, heard, parts = limits.stall_timeout, loop.time(), tuple(parts)
-        if not _PARTS.issuperset(kinds := list(map(type, parts))):
-            odd = ({*kinds} - _PARTS).pop()
-            raise TypeError(f"emit takes a list of parts, not of {odd.__name__}")
-        if (calls := calls + kinds.count(ToolCall)) > MAX_CALLS:
-            raise ModelError("protocol", f"{model.info} sent more than {MAX_CALLS} tool calls.")
-        request.emit(parts)
-
-    def check() -> None:
-        """Looking now and then costs less than moving a timer for each part."""
-        nonlocal timer
-        if (left := heard + silence - loop.time()) > 0:
-            timer = loop.call_later(min(left, limits.stall_timeout), check)
-        else:
-            deadline.reschedule(0)
-
-    timer = loop.call_later(min(silence, limits.stall_timeout), check)
+    await setup.share.acquire(provider := model.info.provider)
+    watch = _Watch(model.info, request.emit, setup.limits)
     try:
-        async with asyncio.timeout(None) as deadline:
-            reply = await model.respond(evolve(request, emit=emit))
+        async with watch.deadline:
+            reply = await model.respond(evolve(request, emit=watch.emit))
     except TimeoutError:
-        if not deadline.expired():
+        if not watch.deadline.expired():
             raise
-        raise ModelError("stalled", f"{model.info} sent nothing for {silence:g} s.") from None
+        raise ModelError("stalled", f"{model.info} sent nothing for {watch.silence:g} s.") from None
     finally:
-        timer.cancel()
+        watch.timer.cancel()
         setup.share.release(provider)
     if not isinstance(reply, ModelReply):
         raise CallboardError("model.error", f"{model.info} must return a ModelReply.")
     return reply
+
+
+class _Watch:
+    """Checks what a model emits, and notices when it stops."""
+
+    def __init__(
+        self, model: ModelInfo, emit: Callable[[Sequence[Part]], None], limits: Limits
+    ) -> None:
+        self._model, self._emit, self._stall = model, emit, limits.stall_timeout
+        self._loop = asyncio.get_running_loop()
+        self._heard, self._calls = self._loop.time(), 0
+        self.silence = limits.first_token_timeout
+        self.deadline = asyncio.Timeout(None)
+        self.timer = self._loop.call_later(min(self.silence, self._stall), self._look)
+
+    def emit(self, parts: Sequence[Part]) -> None:
+        self.silence, self._heard, parts = self._stall, self._loop.time(), tuple(parts)
+        if not _PARTS.issuperset(kinds := list(map(type, parts))):
+            odd = ({*kinds} - _PARTS).pop()
+            raise TypeError(f"emit takes a list of parts, not of {odd.__name__}")
+        self._calls += kinds.count(ToolCall)
+        if self._calls > MAX_CALLS:
+            raise ModelError("protocol", f"{self._model} sent more than {MAX_CALLS} tool calls.")
+        self._emit(parts)
+
+    def _look(self) -> None:
+        """Looking now and then costs less than moving a timer for each part."""
+        if (left := self._heard + self.silence - self._loop.time()) > 0:
+            self.timer = self._loop.call_later(min(left, self._stall), self._look)
+        else:
+            self.deadline.reschedule(0)
 
 
 class Draft:

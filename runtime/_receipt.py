@@ -28,7 +28,9 @@ class Receipt:
         return f"Receipt(id={self.id!r}, duplicate={self.duplicate})"
 
 
-Subscribing = Callable[[int | None], AbstractAsyncContextManager[AsyncIterator[Event]]]
+Subscribing = Callable[
+    [int | None], AbstractAsyncContextManager[tuple[AsyncIterator[Event], object]]
+]
 
 
 @asynccontextmanager
@@ -48,8 +50,8 @@ async def follow(
         raise session_closed(session_id)
 
     async with AsyncExitStack() as stack:
-        feed = await stack.enter_async_context(subscribe(None))
+        feed, _ = await stack.enter_async_context(subscribe(None))
         receipt = await prompt()
         if receipt.duplicate:
-            feed = await stack.enter_async_context(subscribe(receipt._seq - 1))
+            feed, _ = await stack.enter_async_context(subscribe(receipt._seq - 1))
         yield await stack.enter_async_context(aclosing(turn()))

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from contextvars import copy_context
+from functools import partial
 from typing import get_args
 
 from attrs import evolve
@@ -100,7 +101,7 @@ class Session:
         """Prompt, and follow that prompt's turn to its end. Leaving early does not stop it."""
         return follow(
             self.id,
-            self._turn_events,
+            partial(self._subscribe, statuses=False),
             lambda: self.prompt(text, mode=mode, prompt_id=prompt_id, images=images),
         )
 
@@ -273,10 +274,10 @@ class Session:
     ) -> Receipt:
         def outcome() -> Awaitable[Outcome]:
             if ending.done() and ending.exception():  # the log may be writable again by now
-                return self.outcome(receipt.id)
+                return self.outcome(got.prompt_id)
             return asyncio.shield(ending)
 
-        return (receipt := Receipt(await accepted, outcome))
+        return Receipt(got := await accepted, outcome)
 
     async def _say(self, text: str) -> None:
         await self._actor.ask(commands.Announce, [events.CommandOutput(level="info", message=text)])
@@ -302,11 +303,6 @@ class Session:
 
     async def _has_ended(self, prompt_id: str) -> bool:
         return await self._actor.ask(commands.HasEnded, prompt_id)
-
-    @asynccontextmanager
-    async def _turn_events(self, after: int | None) -> AsyncIterator[AsyncIterator[Event]]:
-        async with self._subscribe(after, statuses=False) as (events, _):
-            yield events
 
     @asynccontextmanager
     async def _subscribe(

@@ -96,17 +96,24 @@ class RemoteSession:
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         return follow(
             self.id,
-            lambda after: self.subscribe(after=after),
+            self._subscribe,
             lambda: self.prompt(text, mode=mode, prompt_id=prompt_id, images=images),
         )
 
     @asynccontextmanager
     async def subscribe(self, *, after: int | None = None) -> AsyncIterator[AsyncIterator[Event]]:
+        async with self._subscribe(after) as (events, _):
+            yield events
+
+    @asynccontextmanager
+    async def _subscribe(
+        self, after: int | None
+    ) -> AsyncIterator[tuple[AsyncIterator[Event], object]]:
         params = wire.ReadEvents(after=after or 0, live=after is None)
         async with aclosing(self._link.events(self.id, params)) as received:
-            await anext(received)
+            opened = await anext(received)
             async with aclosing(_without_repeats(received)) as seamless:
-                yield seamless
+                yield seamless, opened
 
     async def outcome(self, prompt_id: str) -> Outcome:
         params, kind = wire.AwaitOutcome(prompt_id=prompt_id, wait=_WAIT), wire.PromptOutcome | None

@@ -61,13 +61,22 @@ class _Tap:
 _taps: dict[aiohttp.StreamReader, _Tap] = {}
 
 
+def _buffered(content: aiohttp.StreamReader) -> bytes:
+    """aiohttp wakes its parser for each piece that is read, so they are made one first."""
+    if len(pieces := content._buffer) > 1:
+        joined = b"".join(pieces)
+        pieces.clear()
+        pieces.append(joined)
+    return content.read_nowait()
+
+
 class Taps:
     def __init__(self) -> None:
         self._line: deque[_Tap] = deque()
 
     async def pour(self, content: aiohttp.StreamReader, take: Callable[[bytes], bool]) -> bool:
         """Give `take` the bytes until it returns True. Return False if they end or break first."""
-        while not content.exception() and (early := content.read_nowait()):
+        while not content.exception() and (early := _buffered(content)):
             if take(early):
                 return True
         if content.exception() or content.is_eof():
