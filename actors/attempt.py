@@ -174,7 +174,7 @@ class Aside:
             purpose=self._purpose,
             max_tokens=max_tokens,
         )
-        reply = await respond(self._model, request, self._setup)
+        reply = await self._setup.respond(self._model, request, self._setup)
         self.usage += reply.usage
         self.was_cut = reply.stop_reason == "length"
         texts = (part.text if isinstance(part, TextDelta) else part for part in parts)

@@ -14,7 +14,7 @@ from callboard.messages import codec, events
 from callboard.messages.commands import Reply
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
-from callboard.messages.plain import JsonObject
+from callboard.messages.plain import JsonObject, plain
 from callboard.messages.values import Outcome
 
 MAX_UNPUBLISHED = 10_000
@@ -92,10 +92,15 @@ class Audience:
         for prompt_id in ending.prompt_ids:
             for waiter in self._waiting.pop(prompt_id, ()):
                 error = ending.error.exception() if ending.error else None
-                text, usage, cost = ending.text, ending.usage, ending.cost
-                waiter.tell(
-                    Outcome(kind=ending.outcome, text=text, usage=usage, cost=cost, error=error)
+                outcome = Outcome(
+                    kind=ending.outcome,
+                    text=ending.text,
+                    output=plain(ending.output),
+                    usage=ending.usage,
+                    cost=ending.cost,
+                    error=error,
                 )
+                waiter.tell(outcome)
 
     def disappoint(self, prompt_id: str, error: BaseException) -> None:
         for waiter in self._waiting.pop(prompt_id, ()):

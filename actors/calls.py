@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
@@ -32,7 +32,13 @@ def gate(call: Call, toolbox: Toolbox, limits: Limits) -> Payload | None:
         return events.ToolCompleted(tool_use_id=call_id, output=_UNREADABLE, stop_reason="failed")
     if overdue := expired([call]):
         return overdue[0]
-    match toolbox.verdict(request):
+    verdict, screened = toolbox.verdict(request), call.screened
+    ruling, reason = (screened.ruling, screened.reason) if screened else (None, None)
+    if ruling == "deny":
+        return call.cancelled("denied", f"The call did not run: {reason}")
+    if ruling and verdict in ("run", "ask"):  # no hook can widen a read-only session
+        verdict = "run" if ruling == "allow" else "ask"
+    match verdict:
         case _ if isinstance(call.awaits, events.QuestionAsked):
             pass
         case "unknown" if call.awaits:
@@ -46,11 +52,20 @@ def gate(call: Call, toolbox: Toolbox, limits: Limits) -> Payload | None:
                 tool_use_id=call_id,
                 tool_name=request.tool_name,
                 input=plain(request.input),
-                deadline=_deadline(limits.approval_timeout),
+                deadline=deadline(limits.approval_timeout),
+                reason=reason,
             )
         case events.QuestionAsked() as question:
-            return evolve(question, deadline=_deadline(limits.question_timeout))
+            return evolve(question, deadline=deadline(limits.question_timeout))
     return None
+
+
+def screened(calls: Iterable[Call], found: Sequence[Payload] | BaseException) -> Sequence[Payload]:
+    if not isinstance(found, BaseException):
+        return found
+    reason = f"A hook raised {type(found).__name__}."
+    ids = (call.request.tool_use_id for call in calls)
+    return [events.ToolScreened(tool_use_id=i, ruling="deny", reason=reason) for i in ids]
 
 
 def resolve(history: History, answer: UserAnswer) -> list[Payload]:
@@ -70,7 +85,7 @@ def resolve(history: History, answer: UserAnswer) -> list[Payload]:
                 started if approved else call.cancelled("denied", refusal),
             ]
     kind = "question" if isinstance(answer, AnswerQuestion) else "approval"
-    if call_id not in history.used_call_ids:
+    if call_id.partition(".")[0] not in history.used_call_ids:  # a dot leads to what it consulted
         raise CallboardError(f"{kind}.not_found", f"There is no {kind} {call_id[:80]!r}.")
     raise CallboardError(
         f"{kind}.not_pending",
@@ -88,7 +103,7 @@ def time_left(calls: Iterable[Call]) -> float:
     return min((call.deadline for call in calls), default=math.inf) - time.time()
 
 
-def _deadline(timeout: float | None) -> float | None:
+def deadline(timeout: float | None) -> float | None:
     return None if timeout is None or timeout == math.inf else time.time() + timeout
 
 

@@ -7,16 +7,18 @@ reach the same state.
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 
 from attrs import Factory, define, evolve
 
+from callboard.actors import output
 from callboard.actors.compaction import MAX_TRIES
 from callboard.actors.id_index import IdIndex
 from callboard.actors.transcript import MAY_HAVE_RUN, Transcript
 from callboard.messages import events
 from callboard.messages.errors import CallboardError, ErrorInfo
 from callboard.messages.events import CANCELLED_RESULT_CONTENT, CompactionReason, Payload
-from callboard.messages.plain import plain
+from callboard.messages.plain import JsonObject, plain
 from callboard.messages.values import OutcomeKind, Usage
 
 
@@ -25,6 +27,7 @@ class Call:
     request: events.ToolRequested
     awaits: events.ApprovalRequested | events.QuestionAsked | None = None
     started: bool = False
+    screened: events.ToolScreened | None = None
 
     @property
     def deadline(self) -> float:
@@ -38,11 +41,24 @@ class Call:
 
 
 @define
+class Spent:
+    steps: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+    seconds: float = 0.0
+
+    def __add__(self, more: Spent) -> Spent:
+        steps, tokens = self.steps + more.steps, self.tokens + more.tokens
+        return Spent(steps, tokens, self.cost + more.cost, self.seconds + more.seconds)
+
+
+@define
 class Turn:
     id: str | None
     prompt_ids: list[str] = Factory(list)
     unanswered: int = 0  # its prompts at the end of the transcript
     steps: int = 0
+    delegated_steps: int = 0  # those of its subagents
     usage: Usage = Usage()
     cost: float = 0.0
     text: str = ""  # of the latest reply
@@ -51,6 +67,9 @@ class Turn:
     verdict: OutcomeKind | None = None  # already decided by an event in the log
     compactions: int = 0  # since the latest reply
     compaction_failed: bool = False
+    limit: ErrorInfo | None = None  # the reason for that verdict
+    output_schema: JsonObject | None = None
+    rejections: tuple[str, ...] = ()
 
     def allowed(self, reason: CompactionReason | None) -> CompactionReason | None:
         """Bound the compactions, so that none can loop. A precaution is not tried twice."""
@@ -58,14 +77,16 @@ class Turn:
             return None if self.compactions or self.compaction_failed else reason
         return reason if self.compactions < MAX_TRIES else None
 
-    def limit_reached(self) -> ErrorInfo:
-        if self.final:
-            message = "The reply was cut off at the model's token limit. Prompt it to go on."
-            return ErrorInfo(code="limit.max_tokens", message=message)
-        message = f"The turn reached its limit of {self.steps} model calls. Prompt it to go on."
-        return ErrorInfo(code="limit.max_steps", message=message)
+    def spent(self, seconds: float) -> Spent:
+        return Spent(self.steps + self.delegated_steps, self.usage.total_tokens, self.cost, seconds)
 
-    def ended(self, outcome: OutcomeKind, error: ErrorInfo | None = None) -> events.TurnEnded:
+    def ended(
+        self, outcome: OutcomeKind, error: ErrorInfo | None = None, seconds: float = 0.0
+    ) -> events.TurnEnded:
+        value = None
+        if outcome == "done" and self.output_schema is not None:
+            with suppress(ValueError):  # only if damage to the log took the reply
+                value = output.value_in(self.text)
         return events.TurnEnded(
             outcome=outcome,
             prompt_ids=tuple(self.prompt_ids),
@@ -73,12 +94,14 @@ class Turn:
             usage=self.usage,
             cost=self.cost,
             error=error,
+            output=value,
+            seconds=seconds,
         )
 
     def cut_short(self, failure: CallboardError | None) -> events.TurnEnded:
         if failure and not self.verdict:
             return self.ended("failed", ErrorInfo.of(failure))
-        return self.ended(self.verdict or "interrupted")
+        return self.ended(self.verdict or "interrupted", self.limit)
 
 
 class History:
@@ -89,6 +112,7 @@ class History:
         self.used_call_ids = IdIndex()
         self.compacting: CompactionReason | None = None
         self.model: str | None = None
+        self.spent = Spent()  # outside the open turn
         self._unended: dict[str | None, Turn] = {}  # damage to the log took their last lines
 
     def apply(self, turn_id: str | None, payload: Payload) -> None:
@@ -118,6 +142,17 @@ class History:
             case events.ToolCompleted() | events.ToolCancelled():
                 if self._call(payload.tool_use_id):
                     del self.calls[payload.tool_use_id]
+            case events.MessageAppended() | events.TaskCompleted() | events.TurnEnded() if (
+                self.turn
+            ):
+                self._apply_to(self.turn, payload)
+            case events.ToolScreened(tool_use_id=call_id):
+                if call := self._call(call_id):
+                    call.screened = payload
+                    if payload.input is not None:
+                        call.request = evolve(call.request, input=plain(payload.input))
+            case events.SessionForked():
+                self.spent = Spent()
             case events.SessionCreated() | events.SessionModel():
                 self.model = payload.model
             case events.CompactionStarted():
@@ -126,6 +161,8 @@ class History:
                 self.compacting = None
                 if self.turn:
                     self._apply_to(self.turn, payload)
+                else:
+                    self.spent += Spent(0, payload.usage.total_tokens, payload.cost)
             case _ if self.turn:
                 self._apply_to(self.turn, payload)
 
@@ -140,6 +177,8 @@ class History:
                 turn.prompt_ids.append(payload.prompt_id)
                 turn.unanswered += 1
                 turn.final = None
+                if (schema := getattr(payload, "output_schema", None)) is not None:
+                    turn.output_schema = plain(schema)
             case events.ModelText():
                 turn.said += payload.text
             case events.RequestCompleted():
@@ -163,13 +202,28 @@ class History:
                 turn.verdict = "done"
             case events.TurnEnded(error=error):
                 self.turn = None
+                self.spent += turn.spent(payload.seconds)
                 if error and error.code == "model.context_overflow" and turn.unanswered:
                     # A prompt that the model cannot take would fail every later turn as well.
                     self.transcript.drop_largest_of_last(turn.unanswered)
+            case events.OutputRejected():
+                turn.rejections += (payload.reason,)
+                turn.final = None
+            case events.LimitReached():
+                turn.verdict, turn.limit = "limit", payload.error
+            case events.SubagentSpent():
+                turn.delegated_steps += payload.steps
+                turn.usage += payload.usage
+                turn.cost += payload.cost
 
     @property
     def awaits_user(self) -> bool:
         return any(call.awaits for call in self.calls.values())
+
+    def interruption(self, limit: ErrorInfo | None) -> Payload:
+        if limit:
+            return events.LimitReached(error=limit)
+        return events.UserInterrupted(pending_tool_use_ids=tuple(self.calls))
 
     def request_failed(self, error: ErrorInfo, retry_in: float | None) -> list[Payload]:
         kind = error.code.removeprefix("model.")

@@ -42,9 +42,10 @@ class Ledger:
         self._open: dict[str, int] = {}  # where each was queued
         self._ended = IdIndex(width=2)
         self._owed: dict[str, str] = {}  # the tasks whose notice is yet to be queued, by its id
+        self._errand: str | None = None  # the prompt for which a parent made this session
         self._compacting = False
-        self._asked: dict[str, PendingApproval | PendingQuestion] = {}
-        self._in_turn = False
+        self.asked: dict[str, PendingApproval | PendingQuestion] = {}
+        self.turn_id: str | None = None
         self._messages = 0
         self._usage = Usage()
         self._cost = 0.0
@@ -62,14 +63,16 @@ class Ledger:
                 self._context = payload.context_usage
             case events.ToolCompleted() | events.ToolCancelled():
                 self._messages += getattr(payload, "reason", None) != "request-failed"
-                return self._asked.pop(payload.tool_use_id, None) is not None
+                return self.asked.pop(payload.tool_use_id, None) is not None
             case events.ToolStarted() | events.ApprovalResolved():
-                return self._asked.pop(payload.tool_use_id, None) is not None
+                return self.asked.pop(payload.tool_use_id, None) is not None
             case events.QuestionAnswered():
-                self._asked.pop(payload.id, None)
+                self.asked.pop(payload.id, None)
             case events.PromptQueued(prompt_id=prompt_id):
                 self.queued[prompt_id] = payload
                 self._open[prompt_id] = event.seq
+                if payload.source == "parent":
+                    self._errand = prompt_id
                 self._owed.pop(prompt_id, None)
             case events.MessageAppended() | events.CommandInvoked():
                 self.queued.pop(payload.prompt_id, None)
@@ -77,17 +80,17 @@ class Ledger:
                 self._owed.pop(payload.prompt_id, None)
                 self._messages += 1
             case events.TurnStarted():
-                self._in_turn = True
+                self.turn_id = event.turn_id
             case events.TurnEnded():
-                self._in_turn = False
-                self._asked.clear()  # damage to the log may have taken the line of a call
+                self.turn_id = None
+                self.asked.clear()  # damage to the log may have taken the line of a call
                 self._end(payload.prompt_ids, event.seq)
             case events.PromptDropped():
                 self._end((payload.prompt_id,), event.seq)
             case events.ApprovalRequested():
-                self._asked[payload.tool_use_id] = PendingApproval(**asdict(payload, recurse=False))
+                self.asked[payload.tool_use_id] = PendingApproval(**asdict(payload, recurse=False))
             case events.QuestionAsked():
-                self._asked[payload.id] = PendingQuestion(**asdict(payload, recurse=False))
+                self.asked[payload.id] = PendingQuestion(**asdict(payload, recurse=False))
             case events.CompactionStarted():
                 self._compacting = True
             case events.CompactionEnded():
@@ -96,6 +99,8 @@ class Ledger:
                 self._context = payload.context_usage or self._context
             case events.SessionName():
                 self.name = payload.name
+                self._spend(payload.usage, payload.cost)
+            case events.SubagentSpent():
                 self._spend(payload.usage, payload.cost)
             case events.SessionForked():
                 self._usage, self._cost, self._owed = Usage(), 0.0, {}  # those are the source's
@@ -149,9 +154,9 @@ class Ledger:
             return prompt.prompt_id
         if not by_text:
             return None
-        content = (prompt.kind, prompt.text, prompt.images)
+        content = attrgetter("kind", "text", "images", "output_schema")
         staying = (p for p in self.queued.values() if p.prompt_id not in leaving)
-        return next((p.prompt_id for p in staying if (p.kind, p.text, p.images) == content), None)
+        return next((p.prompt_id for p in staying if content(p) == content(prompt)), None)
 
     def owed_notices(self, tail: str = "") -> list[events.PromptQueued]:
         tasks = (self.tasks[task_id] for task_id in self._owed.values())
@@ -166,9 +171,13 @@ class Ledger:
         ]
 
     @property
+    def serves_parent(self) -> bool:
+        return self._errand in self._open
+
+    @property
     def is_idle(self) -> bool:
         running = (task for task in self.tasks.values() if task.status == "running")
-        return not (self._in_turn or self._compacting or self.queued or any(running))
+        return not (self.turn_id or self._compacting or self.queued or any(running))
 
     def status(self) -> Status:
         self._shown = {
@@ -176,12 +185,12 @@ class Ledger:
             for key, p in self.queued.items()
         }
         queued = sorted(self._shown.values(), key=attrgetter("kind"), reverse=True)  # steers first
-        asked = self._asked.values()
+        asked = self.asked.values()
         return Status(
             session_id=self.session_id,
             name=self.name,
             model=self.settings.model,
-            is_streaming=self._in_turn,
+            is_streaming=self.turn_id is not None,
             is_compacting=self._compacting,
             pending_message_count=len(queued),
             queued_messages=tuple(queued),

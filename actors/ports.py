@@ -20,13 +20,18 @@ from callboard.messages.conversation import (
 from callboard.messages.events import (
     Event,
     QuestionAsked,
+    SubagentSpent,
+    SubagentStarted,
     ToolCompleted,
     ToolRequested,
+    ToolScreened,
+    TurnEnded,
 )
 from callboard.messages.plain import JsonObject
-from callboard.messages.values import Image, Limits, SessionInfo
+from callboard.messages.values import Budget, Image, Limits, SessionInfo
 
 Verdict = Literal["run", "ask", "refuse", "unknown"] | QuestionAsked
+Report = Callable[[str | SubagentStarted | SubagentSpent], object]  # a string is live output
 
 
 class Resource(Protocol):
@@ -50,16 +55,19 @@ class Toolbox(Protocol):
     def verdict(self, call: ToolRequested) -> Verdict:
         """A question is not run at all: the user's answer is its result."""
 
-    async def call(self, call: ToolRequested, on_output: Callable[[str], object]) -> ToolCompleted:
+    async def call(self, call: ToolRequested, report: Report) -> ToolCompleted:
         """A tool's failure is a result, never an exception."""
 
 
 Summarizer = Callable[[SummaryRequest], Awaitable[str]]
+Respond = Callable[[Model, ModelRequest, "Setup"], Awaitable[ModelReply]]
+Screen = Callable[[Sequence[ToolRequested]], Awaitable[Sequence[ToolScreened]]]
+TraceTurn = Callable[[str], Callable[[TurnEnded | None], None]]
 
 
 @frozen(kw_only=True)
 class Setup:
-    """What one session's model calls are made with."""
+    """What one session's turns are made with."""
 
     session_id: str
     resolve_model: Callable[[str | None], Awaitable[Model]]
@@ -70,6 +78,11 @@ class Setup:
     auto_name: bool
     limits: Limits
     share: Share
+    respond: Respond  # `attempt.respond`, inside any hooks and tracing
+    screen: Screen | None = None
+    trace_turn: TraceTurn | None = None  # run in the turn's context; what it returns ends it
+    turn_budget: Budget | None = None
+    session_budget: Budget | None = None
 
 
 class Process(Protocol):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, assert_never
 
-from callboard.actors import naming, notices
+from callboard.actors import desk, naming, notices
 from callboard.actors import session_messages as own
 from callboard.actors.audience import Audience
 from callboard.actors.feed import Feed
@@ -46,11 +46,12 @@ class Session(Actor[own.SessionMessage]):
         self._ledger = loaded.ledger
         self._id = loaded.ledger.session_id
         self._store, self._log = loaded.store, loaded.opened.log
-        self._setup, self._limits = loaded.setup, loaded.setup.limits
+        self._limits = loaded.limits
         self._release = loaded.release
         self._outbox = Outbox(self._id, loaded.opened.last_seq)
         self._audience = audience
         self._leaving: set[str] = set()  # queued in the ledger, but the queue is told to drop them
+        self._desk = desk.Desk()
         self._naming: asyncio.Future[events.SessionName] | None = None
         self._auth_problem = False
         self._timer: asyncio.TimerHandle | None = None
@@ -64,8 +65,8 @@ class Session(Actor[own.SessionMessage]):
         self._processes = ProcessTable(
             dispatcher, self.address, loaded.launcher, self._limits
         ).address
-        toolbox = loaded.toolbox(self._processes)
-        kernel = TurnKernel(dispatcher, self.address, loaded.history, toolbox, loaded.setup)
+        toolbox, self._setup = loaded.equip(self._processes)
+        kernel = TurnKernel(dispatcher, self.address, loaded.history, toolbox, self._setup)
         queued = map(Prompt, self._ledger.queued.values())
         queue = PromptQueue(dispatcher, self.address, kernel.address, queued)
         self._kernel, self._queue = kernel.address, queue.address
@@ -77,15 +78,21 @@ class Session(Actor[own.SessionMessage]):
         self._audience.catch_up(loaded.unpublished, loaded.opened.last_seq)
         for prompt_id in self._audience.awaited:
             self._look_up(prompt_id)
+        asked = self._ledger.asked.items()
         for turn_id, payload in (
             *((None, ended) for ended in self._ledger.lost_tasks()),
-            *history.recovery(continue_turn=loaded.continue_turn, failure=loaded.failure),
+            *((None, desk.unanswered(*entry)) for entry in asked if entry[0] not in history.calls),
+            *history.recovery(
+                continue_turn=loaded.continue_turn, abandon=loaded.abandon, failure=loaded.failure
+            ),
             *((None, change) for change in loaded.changes),
         ):
             history.apply(turn_id, payload)
             self._record(turn_id, [payload])
         for notice in self._ledger.owed_notices():
             self._enqueue(Prompt(notice))
+        for prompt_id in self._ledger.queued if loaded.abandon else ():
+            self._queue.tell(commands.Withdraw(prompt_id, "orphaned"))
         self._record(None, [], with_status=True)
         self._kernel.tell(Start(self._queue))
 
@@ -156,7 +163,16 @@ class Session(Actor[own.SessionMessage]):
                 self._queue.tell(commands.Hold())
                 self._queue.tell(request)
             case commands.ResolveApproval() | commands.AnswerQuestion():
-                self._kernel.tell(request)
+                if asker := self._end_consult(desk.answered(request)):
+                    self._answer(asker, request)
+                    self._answer(request.reply, None)
+                else:
+                    self._kernel.tell(request)
+            case commands.Consult():
+                self._consult(request)
+            case commands.Retract(reply, ending):
+                self._end_consult(ending)
+                self._answer(reply, None)
             case UseModel():
                 self._auth_problem = False
                 self._kernel.tell(request)
@@ -220,6 +236,22 @@ class Session(Actor[own.SessionMessage]):
     def _fetch_outcome(self, prompt_id: str, seq: int) -> None:
         page = Page(session_id=self._id, after=seq - 1, limit=1)
         self.spawn(self._store.read(page), partial(own.Fetched, prompt_id))
+
+    # What hooks and subagents ask
+
+    def _consult(self, consult: commands.Consult) -> None:
+        if turn_id := self._ledger.turn_id:
+            self._desk.add(consult)
+            self._record(turn_id, [consult.asked])
+        else:
+            text = "The user can be asked only during a turn."
+            consult.reply.fail(CallboardError("approval.not_pending", text))
+
+    def _end_consult(self, ending: desk.Ending) -> Reply[commands.UserAnswer] | None:
+        if (asker := self._desk.take(ending)) and desk.id_of(ending) in self._ledger.asked:
+            self._record(self._ledger.turn_id, [ending])
+            return asker
+        return None
 
     # The name and the model
 

@@ -18,6 +18,7 @@ from callboard.messages import commands, events
 from callboard.messages.commands import Reply
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Payload
+from callboard.messages.values import Limits
 
 
 @frozen(kw_only=True)
@@ -28,13 +29,14 @@ class Loaded:
     store: LogStore
     ledger: Ledger
     history: History
-    setup: Setup
+    limits: Limits
     launcher: Launcher
-    toolbox: Callable[[Address[TableMessage]], Toolbox]
+    equip: Callable[[Address[TableMessage]], tuple[Toolbox, Setup]]
     reload: Callable[[int, CallboardError | None], Awaitable[Loaded]]  # given the last `seq` sent
     release: Callable[[], None]  # gives up the Session's seat
     changes: Sequence[Payload] = ()  # settings that this load overrides
     continue_turn: bool = False
+    abandon: bool = False  # its turn and its queue, since whoever wanted them has gone
     failure: CallboardError | None = None  # what stopped the Session before this one
     unpublished: Sequence[Event] = ()  # the end of the log, which subscribers have not been sent
 
@@ -109,7 +111,8 @@ class WoundDown:
     error: BaseException | None
 
 
-WhileDraining = commands.Interrupt | commands.Abort | commands.UserAnswer | commands.GetStatus
+Asking = commands.UserAnswer | commands.Consult | commands.Retract
+WhileDraining = commands.Interrupt | commands.Abort | Asking | commands.GetStatus
 Request = (
     WhileDraining
     | commands.Submit

@@ -40,6 +40,9 @@ class Ticket(Protocol):
     @property
     def is_in_its_log(self) -> bool: ...
 
+    def attach(self, opened: Opened) -> None:
+        """Called before the session does any work."""
+
 
 @frozen
 class Opened:
@@ -108,9 +111,10 @@ class Supervisor(Actor[SupervisorMessage]):
     ) -> None:
         super().__init__(dispatcher, Nobody())
         self.opened = Opened(self.address, ticket)
+        ticket.attach(self.opened)
         self._guardian = guardian
         self._idle_timeout = idle_timeout
-        self._id = loaded.setup.session_id
+        self._id = loaded.ledger.session_id
         self._reload = loaded.reload
         self._watchers = watchers
         self._audience = Audience(loaded.ledger.settings.metadata)  # lent to each Session in turn

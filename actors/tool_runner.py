@@ -39,7 +39,7 @@ class Halt:
 
 @frozen
 class Ran:
-    event: events.ToolDelta | events.ToolCompleted | events.ToolCancelled
+    event: events.Payload
 
 
 @frozen
@@ -50,7 +50,7 @@ class Halted:
 @frozen
 class _Progressed:
     call_id: str
-    text: str
+    news: str | events.Payload
 
 
 @frozen
@@ -91,8 +91,11 @@ class ToolRunner(Actor[RunnerMessage]):
                     self._start(call, context)
             case _Progressed(call_id, _) | _Returned(call_id, _) if call_id not in self._running:
                 pass  # it was given up on
-            case _Progressed(call_id, text):
-                self._progressed(call_id, text)
+            case _Progressed(call_id, news):
+                if isinstance(news, str):
+                    self._progressed(call_id, news)
+                else:
+                    self._kernel.tell(Ran(news))
             case _Returned(call_id, result):
                 self._end(call_id, result)
             case Halt():
@@ -111,7 +114,7 @@ class ToolRunner(Actor[RunnerMessage]):
 
     def _start(self, call: events.ToolRequested, context: Context) -> None:
         call_id = call.tool_use_id
-        work = self._toolbox.call(call, lambda text: self.address.tell(_Progressed(call_id, text)))
+        work = self._toolbox.call(call, lambda news: self.address.tell(_Progressed(call_id, news)))
         self._running[call_id] = _Running(self.spawn(work, partial(_Returned, call_id), context))
 
     def _progressed(self, call_id: str, text: str) -> None:

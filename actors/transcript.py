@@ -11,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from callboard.actors import output
 from callboard.messages import events
 from callboard.messages.conversation import (
     AssistantMessage,
@@ -23,6 +24,7 @@ from callboard.messages.conversation import (
     UserMessage,
 )
 from callboard.messages.events import Payload
+from callboard.messages.plain import JsonObject
 from callboard.messages.values import Image
 
 NO_OUTPUT = "(no output)"
@@ -46,6 +48,7 @@ class Transcript:
         self._results: dict[str, CallResult | None] = {}
         self._draft_size = 0
         self._streaming = False
+        self._schema: JsonObject = {}  # of the latest typed output
 
     @property
     def has_draft(self) -> bool:
@@ -63,8 +66,10 @@ class Transcript:
 
     def apply(self, payload: Payload) -> None:
         match payload:
-            case events.MessageAppended(text=text, images=images):
+            case events.MessageAppended(text=text, images=images, output_schema=schema):
                 self._seal()
+                if schema is not None:
+                    text, self._schema = output.asking(text, schema), schema
                 self._add(UserMessage(text=text, images=images))
             case events.CommandInvoked(expansion=text):
                 self._seal()
@@ -92,6 +97,9 @@ class Transcript:
                 self._compact(payload)
             case events.TurnEnded():
                 self._seal()
+            case events.OutputRejected(reason=reason):
+                self._seal()
+                self._add(UserMessage(text=output.asking_again(reason, self._schema)))
 
     def replace(self, messages: list[Message]) -> None:
         self.messages = messages

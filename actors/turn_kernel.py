@@ -27,6 +27,7 @@ from callboard.actors import turn_messages as own
 from callboard.actors.history import History, Turn
 from callboard.actors.mailbox import Actor, Dispatcher, Nobody
 from callboard.actors.ports import Model, Setup, Toolbox
+from callboard.actors.stint import Stint
 from callboard.actors.tool_runner import Halt, Halted, Ran, Run, ToolRunner
 from callboard.messages import commands, events
 from callboard.messages.commands import Acknowledge, Close, Crashed, Recipient, Record, Reply
@@ -56,7 +57,7 @@ class TurnKernel(Actor[own.KernelMessage]):
         self._setup = setup
         self._phase = Phase.IDLE
         self._ticket = 0
-        self._context = Context()
+        self._stint: Stint | None = None
         self._model: Model | None = None
         self._draft: attempt.Draft | None = None
         self._pending: asyncio.Future[Any] | asyncio.TimerHandle | None = None
@@ -76,6 +77,8 @@ class TurnKernel(Actor[own.KernelMessage]):
                 self._deliver(prompts)
             case Ran(event) if event.durable and self._phase is Phase.TOOLS:
                 self._admit([event])
+                if self._stint and isinstance(event, events.SubagentSpent):
+                    self._stint.watch()
             case Ran(event):
                 self._record(event)
             case Halted():
@@ -85,7 +88,9 @@ class TurnKernel(Actor[own.KernelMessage]):
                 self._session.tell(Acknowledge(reply, None))
             case own.Start(queue):
                 self._queue = queue
-                self._begin_tools() if self._history.turn else queue.tell(commands.Demand())
+                if self._history.turn:
+                    self._stint = Stint(self.address, self._history, self._setup, None)
+                self._begin_tools() if self._stint else queue.tell(commands.Demand())
             case Crashed(error):
                 self.crashed(error)
             case _:
@@ -133,6 +138,9 @@ class TurnKernel(Actor[own.KernelMessage]):
             case own.Launch(_, call_ids):
                 requests = [self._history.calls[call_id].request for call_id in call_ids]
                 self._runner.tell(Run(requests, self._context))
+            case own.Screened(_, rulings):
+                self._record(*calls.screened(self._history.calls.values(), rulings))
+                self._gate()
             case own.Expire():
                 self._admit(calls.expired(self._history.calls.values()))
             case own.Summarised(_, ended):
@@ -158,23 +166,31 @@ class TurnKernel(Actor[own.KernelMessage]):
     def _deliver(self, prompts: tuple[commands.Prompt, ...]) -> None:
         entries = [prompt.entry() for prompt in prompts]
         if self._phase is Phase.IDLE:
-            self._context = prompts[0].context
             started = events.TurnStarted(prompt_id=prompts[0].id)
             self._record(started, *entries, turn_id=f"turn_{secrets.token_hex(8)}")
+            self._stint = Stint(self.address, self._history, self._setup, prompts[0])
             self._session.tell(Acknowledge(self.address, own.Proceed(self._enter(Phase.MODEL))))
         else:
             self._record(*entries)
-            self._finish() if self._turn.final else self._step()
+            self._go_on()
 
     def _take_steers(self) -> None:
-        if self._turn.steps < self._setup.limits.max_steps:
+        if self._running.is_exhausted:
+            self._go_on()
+        else:
             self._enter(Phase.STEERS)
             self._queue.tell(commands.TakeSteers())
-        else:
-            self._finish()
+
+    def _go_on(self) -> None:
+        if self._turn.final == "end":
+            self._record(self._running.review())
+        self._end("done") if self._turn.verdict == "done" else self._step()
 
     def _step(self) -> None:
         """Do the next thing that takes the model: a compaction, or else a request."""
+        if obstacle := self._stint and self._stint.obstacle():
+            self._end(*obstacle)
+            return
         ticket = self._enter(Phase.MODEL)
         if self._model is None:
             work = self._setup.resolve_model(self._history.model)
@@ -187,18 +203,11 @@ class TurnKernel(Actor[own.KernelMessage]):
         else:
             self._request(self._model, ticket)
 
-    def _finish(self) -> None:
-        if self._turn.final == "end":
-            self._record(events.TaskCompleted())
-            self._end("done")
-        else:
-            self._end("limit", self._turn.limit_reached())
-
     def _end(self, outcome: OutcomeKind, error: ErrorInfo | None = None) -> None:
-        self._record(self._turn.ended(outcome, error))
+        self._record(self._running.end(outcome, error))
         self._session.tell(Acknowledge(Nobody(), None))  # its outcome is awaited: sync now
         self._enter(Phase.IDLE)
-        self._context, self._failures = Context(), 0
+        self._stint, self._failures = None, 0
         if outcome == "failed":
             self._model = None  # the user may mend the configuration meanwhile
         if not self._closers:
@@ -222,7 +231,7 @@ class TurnKernel(Actor[own.KernelMessage]):
             cache=self._history.transcript.cache,
         )
         self._draft = attempt.Draft(model, self._history.used_call_ids)
-        work = attempt.respond(model, request, self._setup)
+        work = self._setup.respond(model, request, self._setup)
         self._pending = self.spawn(work, partial(own.Replied, ticket), self._context)
 
     def _request_completed(self, reply: ModelReply) -> None:
@@ -299,7 +308,14 @@ class TurnKernel(Actor[own.KernelMessage]):
     # Tools
 
     def _begin_tools(self) -> None:
-        self._enter(Phase.TOOLS)
+        ticket, screen = self._enter(Phase.TOOLS), self._setup.screen
+        if screen and self._history.calls and not self._history.awaits_user:
+            work = screen([call.request for call in self._history.calls.values()])
+            self._pending = self.spawn(work, partial(own.Screened, ticket), self._context)
+        else:
+            self._gate()
+
+    def _gate(self) -> None:
         requested, limits = self._history.calls.values(), self._setup.limits
         self._admit([calls.gate(call, self._toolbox, limits) for call in requested])
 
@@ -331,10 +347,8 @@ class TurnKernel(Actor[own.KernelMessage]):
             return
         self._interrupter = message.reply
         if turn:
-            self._record(
-                *(self._draft.settle() if self._draft else ()),
-                events.UserInterrupted(pending_tool_use_ids=tuple(self._history.calls)),
-            )
+            why = self._history.interruption(message.limit)
+            self._record(*(self._draft.settle() if self._draft else ()), why)
         self._stop_work()
 
     def _close(self, message: Close) -> None:
@@ -355,7 +369,7 @@ class TurnKernel(Actor[own.KernelMessage]):
     def _stopped(self) -> None:
         """Close what is open. Unless the turn was interrupted, its approvals stay pending."""
         turn = self._history.turn
-        ending = turn is not None and turn.verdict == "interrupted"
+        ending = turn and turn.verdict
         unlaunched = [c for c in self._history.calls.values() if ending or not c.awaits]
         self._record(*map(calls.never_ran, unlaunched))
         if self._draft:
@@ -365,7 +379,10 @@ class TurnKernel(Actor[own.KernelMessage]):
             self._record(stopped)
         while self._compactions:
             self._release(stopped)
-        self._end("interrupted") if ending else self._enter(Phase.TOOLS if turn else Phase.IDLE)
+        if ending:
+            self._end(ending, self._turn.limit)
+        else:
+            self._enter(Phase.TOOLS if turn else Phase.IDLE)
         self._session.tell(Acknowledge(self._interrupter, True))
         self._draft, self._interrupter = None, Nobody()
 
@@ -373,6 +390,8 @@ class TurnKernel(Actor[own.KernelMessage]):
         super().stop(error)
         self._await(None)
         self._runner.tell(Halt())
+        if self._stint:
+            self._stint.close()
 
     # State
 
@@ -388,6 +407,15 @@ class TurnKernel(Actor[own.KernelMessage]):
     def _turn(self) -> Turn:
         assert self._history.turn
         return self._history.turn
+
+    @property
+    def _running(self) -> Stint:
+        assert self._stint
+        return self._stint
+
+    @property
+    def _context(self) -> Context:
+        return self._stint.context if self._stint else Context()
 
     @property
     def _at_rest(self) -> bool:

@@ -56,6 +56,12 @@ class Replied:
 
 
 @frozen
+class Screened:
+    ticket: int
+    rulings: Sequence[events.ToolScreened] | BaseException
+
+
+@frozen
 class Launch:
     ticket: int
     call_ids: Sequence[str]
@@ -72,7 +78,7 @@ class Summarised:
     ended: events.CompactionEnded | BaseException
 
 
-Result = Streamed | Proceed | Resolved | Replied | Launch | Expire | Summarised
+Result = Streamed | Proceed | Resolved | Replied | Screened | Launch | Expire | Summarised
 Control = commands.Interrupt | commands.UserAnswer | commands.Compact | commands.Close
 KernelMessage = (
     Start | UseModel | Control | Result | Ran | Halted | commands.Deliver | commands.Crashed

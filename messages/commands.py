@@ -6,15 +6,15 @@ like any other, and the actor that finally knows the answer gives it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from attrs import field, frozen
 
 from callboard.messages import events
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, ErrorInfo
 from callboard.messages.events import Payload
 from callboard.messages.values import BackgroundTask, Outcome, Status
 
@@ -48,6 +48,7 @@ class Crashed:
 class Prompt:
     queued: events.PromptQueued
     context: Context = field(factory=Context, eq=False)  # its turn runs in copies of this
+    validate: Callable[[str], object] | None = None  # its output, as JSON text
 
     @property
     def id(self) -> str:
@@ -55,10 +56,16 @@ class Prompt:
 
     def entry(self) -> Payload:
         """The event with which it enters the transcript."""
-        text, images, source = self.queued.text, self.queued.images, self.queued.source
-        if expansion := self.queued.expansion:
-            return events.CommandInvoked(prompt_id=self.id, text=text, expansion=expansion)
-        return events.MessageAppended(prompt_id=self.id, text=text, images=images, source=source)
+        queued = self.queued
+        if expansion := queued.expansion:
+            return events.CommandInvoked(prompt_id=self.id, text=queued.text, expansion=expansion)
+        return events.MessageAppended(
+            prompt_id=self.id,
+            text=queued.text,
+            images=queued.images,
+            source=queued.source,
+            output_schema=queued.output_schema,
+        )
 
 
 @frozen
@@ -148,6 +155,7 @@ class Interrupt:
 
     reply: Reply[bool]
     prompt_id: str | None = None
+    limit: ErrorInfo | None = None  # if it comes from a budget, and not from the user
 
 
 @frozen
@@ -171,6 +179,22 @@ class AnswerQuestion:
 
 
 UserAnswer = ResolveApproval | AnswerQuestion
+
+
+@frozen
+class Consult:
+    """Ask the user on behalf of work that is under way: a hook, or a subagent."""
+
+    reply: Reply[Any]  # gets the ResolveApproval or AnswerQuestion
+    asked: events.ApprovalRequested | events.QuestionAsked
+
+
+@frozen
+class Retract:
+    """End a `Consult` with this event, unless the user has answered it."""
+
+    reply: Reply[None]
+    ending: events.ApprovalResolved | events.QuestionAnswered
 
 
 @frozen

@@ -10,6 +10,7 @@ from attrs import field, frozen
 from callboard.messages.errors import ErrorInfo
 from callboard.messages.plain import JsonObject
 from callboard.messages.values import (
+    Budget,
     ContextUsage,
     Image,
     OutcomeKind,
@@ -60,6 +61,11 @@ class SessionCreated(Payload):
     tools: tuple[str, ...] = ()
     own_keys: tuple[str, ...] = ()  # the providers for which it must not use the host's key
     forked_from: str | None = None
+    guards: tuple[str, ...] = ()  # "hooks" or "launcher", if it must not run without its own
+    turn_budget: Budget | None = None
+    session_budget: Budget | None = None
+    parent: str | None = None
+    depth: int = 0
 
 
 @frozen(kw_only=True)
@@ -70,6 +76,9 @@ class SessionConfigured(Payload):
     permission: Permission
     tools: tuple[str, ...]
     own_keys: tuple[str, ...] = ()
+    guards: tuple[str, ...] = ()
+    turn_budget: Budget | None = None
+    session_budget: Budget | None = None
 
 
 @frozen(kw_only=True)
@@ -112,6 +121,7 @@ class PromptQueued(Payload):
     images: tuple[Image, ...] = ()
     source: PromptSource = "user"
     expansion: str | None = None
+    output_schema: JsonObject | None = None
 
 
 @frozen(kw_only=True)
@@ -128,6 +138,7 @@ class MessageAppended(Payload):
     text: str
     images: tuple[Image, ...] = ()
     source: PromptSource = "user"
+    output_schema: JsonObject | None = None
 
 
 @frozen(kw_only=True)
@@ -158,6 +169,22 @@ class TurnEnded(Payload):
     usage: Usage = Usage()
     cost: float = 0.0
     error: ErrorInfo | None = None
+    output: Any = None
+    seconds: float = 0.0
+
+
+@frozen(kw_only=True)
+class OutputRejected(Payload):
+    type = "output.rejected"
+    reason: str
+
+
+@frozen(kw_only=True)
+class LimitReached(Payload):
+    """A budget ran out while work was under way, which is now stopped."""
+
+    type = "limit.reached"
+    error: ErrorInfo
 
 
 @frozen(kw_only=True)
@@ -206,6 +233,17 @@ class ToolRequested(Payload):
 
 
 @frozen(kw_only=True)
+class ToolScreened(Payload):
+    """What the hooks made of a call. With no `ruling`, the session's permission decides."""
+
+    type = "tool.screened"
+    tool_use_id: str
+    ruling: Literal["allow", "ask", "deny"] | None = None
+    reason: str | None = None
+    input: JsonObject | None = None  # in place of the model's
+
+
+@frozen(kw_only=True)
 class ToolStarted(Payload):
     type = "tool.started"
     tool_use_id: str
@@ -241,6 +279,7 @@ class ApprovalRequested(Payload):
     tool_name: str
     input: JsonObject
     deadline: float | None = None
+    reason: str | None = None
 
 
 @frozen(kw_only=True)
@@ -303,6 +342,22 @@ class BackgroundEnded(Payload):
     status: TaskStatus
     exit_code: int | None = None
     reason: str | None = None
+
+
+@frozen(kw_only=True)
+class SubagentStarted(Payload):
+    type = "subagent.started"
+    tool_use_id: str
+    session_id: str
+
+
+@frozen(kw_only=True)
+class SubagentSpent(Payload):
+    type = "subagent.spent"
+    session_id: str
+    steps: int = 0
+    usage: Usage = Usage()
+    cost: float = 0.0
 
 
 @frozen(kw_only=True)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Generic, Literal, get_args
 
 from attrs import asdict, field, frozen
 from attrs.validators import in_
+from typing_extensions import TypeVar
 
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.plain import JsonObject
 
+Output = TypeVar("Output", default=Any, covariant=True)
+
 Permission = Literal["read_only", "ask", "allow"]  # from narrowest to widest
 PromptKind = Literal["steer", "follow_up"]
-PromptSource = Literal["user", "command", "task"]
+PromptSource = Literal["user", "command", "task", "parent"]
 OutcomeKind = Literal["done", "interrupted", "failed", "dropped", "limit"]
 StopReason = Literal["completed", "failed", "aborted"]
 TaskStatus = Literal["running", "completed", "failed", "killed", "lost"]
@@ -35,14 +38,34 @@ class Limits:
     subscriber_buffer_bytes: int = 16 * 2**20
     approval_timeout: float | None = None
     question_timeout: float | None = None
+    max_output_retries: int = 2
+    max_subagent_depth: int = 2
+    max_subagents: int = 8
 
     def __attrs_post_init__(self) -> None:
         for name, value in asdict(self).items():
             if value is None and name in ("approval_timeout", "question_timeout"):
                 continue
-            zero_allowed = name in ("max_retries", "retry_delay", "max_retry_delay")
+            zero_allowed = name.endswith(("_retries", "retry_delay", "_depth"))
             if not (isinstance(value, int | float) and (value > 0 or (zero_allowed and not value))):
                 raise invalid_argument(f"Limits.{name} must be a positive number, not {value!r}.")
+
+
+@frozen(kw_only=True)
+class Budget:
+    """What a turn or a session may spend, its subagents included. None sets no bound."""
+
+    steps: int | None = None
+    tokens: int | None = None
+    cost: float | None = None
+    seconds: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            kinds = (int,) if name in ("steps", "tokens") else (int, float)
+            if value is not None and not (type(value) in kinds and 0 < value < 2**63):
+                what = "number" if float in kinds else "whole number"
+                raise invalid_argument(f"Budget.{name} must be a positive {what}, not {value!r}.")
 
 
 MAX_MODEL_CALLS = 10_000
@@ -101,12 +124,12 @@ class ContextUsage:
 
 
 @frozen(kw_only=True)
-class Outcome:
+class Outcome(Generic[Output]):
     """How a prompt ended."""
 
     kind: OutcomeKind
     text: str = ""
-    output: Any = None
+    output: Output | None = None
     usage: Usage = Usage()
     cost: float = 0.0
     error: CallboardError | None = field(default=None, eq=False)
@@ -133,6 +156,7 @@ class PendingApproval:
     tool_name: str
     input: JsonObject
     deadline: float | None = None
+    reason: str | None = None
 
 
 @frozen(kw_only=True)
@@ -189,6 +213,7 @@ class SessionInfo:
     metadata: JsonObject
     preview: str
     name: str | None = None
+    parent: str | None = None
 
 
 @frozen(kw_only=True)

@@ -1,7 +1,7 @@
 """Callboard hosts many durable LLM agent sessions in one process.
 
-The public API is what this module exports, and `callboard.events`, `.model`, `.testing`, `.server`
-and `.client`. Every other module is internal.
+The public API is what this module exports, and its modules `events`, `model`, `hooks`, `sandbox`,
+`otel`, `pydantic_ai`, `sync`, `testing`, `server` and `client`. Every other module is internal.
 """
 
 from callboard import events
@@ -10,11 +10,13 @@ from callboard._harness import Harness
 from callboard._receipt import Receipt
 from callboard._session import Session
 from callboard._settings import Overrides
+from callboard._subagents import subagent
 from callboard.actors.feed import SubscriberLagged
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import CANCELLED_RESULT_CONTENT, Event, find_dangling_tool_use_ids
 from callboard.messages.values import (
     BackgroundTask,
+    Budget,
     CommandInfo,
     ContextUsage,
     HostLimits,
@@ -30,12 +32,14 @@ from callboard.messages.values import (
     Usage,
 )
 from callboard.tools.coding import coding_tools
+from callboard.tools.context import ToolContext
 from callboard.tools.function import Tool, tool
 from callboard.tools.question import ask_user
 
 __all__ = [
     "CANCELLED_RESULT_CONTENT",
     "BackgroundTask",
+    "Budget",
     "CallboardError",
     "CommandInfo",
     "ContextUsage",
@@ -56,11 +60,13 @@ __all__ = [
     "Status",
     "SubscriberLagged",
     "Tool",
+    "ToolContext",
     "ToolResult",
     "Usage",
     "ask_user",
     "coding_tools",
     "events",
     "find_dangling_tool_use_ids",
+    "subagent",
     "tool",
 ]

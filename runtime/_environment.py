@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from callboard._settings import Settings, StrPath, checked, existing_folder
 from callboard._threads import Threads
@@ -43,8 +44,9 @@ class Environment:
         *,
         tools: Iterable[ToolLike] | None = None,
         env: Mapping[str, str] | None = None,
+        deps: object = None,
     ) -> None:
-        given = {"tools": coding_tools() if tools is None else tools, "env": env}
+        given = {"tools": coding_tools() if tools is None else tools, "env": env, "deps": deps}
         self._settings = Settings(work_dir=existing_folder(work_dir), **checked(given))
         self._watchdog = Watchdog()
         self._workspace: Workspace | None = None
@@ -67,8 +69,9 @@ class Environment:
         except (TypeError, ValueError) as error:
             return ToolResult(f"The arguments must be a JSON object, but {error}.", "failed")
         self._workspace = self._workspace or self._start()
+        report: Callable[[Any], object] = on_output or bool  # with no session, it gets only text
         toolbox = Toolbox(self._settings.tools, "allow", self._workspace)
-        return await toolbox.run(name, arguments, on_output or bool)
+        return await toolbox.run(name, arguments, f"call_{secrets.token_hex(12)}", report)
 
     async def close(self) -> None:
         """Stop every process, and remove the output that they left on disk."""
@@ -85,6 +88,7 @@ class Environment:
             env=settings.env,
             processes=ProcessTable(Dispatcher(), _NoLog(), launcher, settings.limits).address,
             threads=threads,
+            deps=settings.deps,
         )
 
     async def _shut_down(self) -> None:

@@ -42,7 +42,7 @@ async def fork(store: LogStore, source: str, target: str, last: int, at: str | i
         source=source,
         target=target,
         until=until,
-        first=_batch(target, 0, [(None, evolve(created, forked_from=source))]),
+        first=_batch(target, 0, [(None, evolve(created, forked_from=source, parent=None))]),
         rest=_batch(target, until, closing),
         images=images,
         tasks=list(ledger.tasks),

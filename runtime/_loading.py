@@ -1,66 +1,46 @@
-"""Creates or reopens a log, and wires the adapters that its Session actor will use."""
+"""Creates or reopens a log, and settles the settings that its session will have."""
 
 from __future__ import annotations
 
 import logging
 import math
 import os
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from attrs import Factory, define, evolve, frozen
+from attrs import Factory, define, evolve
 
-from callboard._fresh import FreshReads
-from callboard._settings import Configure, Settings, StrPath, checked, existing_folder
-from callboard._threads import Threads
+from callboard._host import Host
+from callboard._settings import Settings, StrPath, checked, existing_folder, same
+from callboard._wiring import Wiring
 from callboard.actors.audience import MAX_UNPUBLISHED
-from callboard.actors.capacity import Capacity
 from callboard.actors.history import History
 from callboard.actors.ledger import Ledger
-from callboard.actors.mailbox import Address
 from callboard.actors.outbox import Outbox
-from callboard.actors.ports import LogStore, Model, OpenLog, Setup
-from callboard.actors.process_table import TableMessage
+from callboard.actors.ports import Model, OpenLog
 from callboard.actors.session_messages import Loaded
+from callboard.actors.supervisor import Opened
 from callboard.messages import codec, events
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, session_closed
 from callboard.messages.events import Event, Payload
 from callboard.messages.plain import JsonObject, clean, plain
 from callboard.messages.values import Image
-from callboard.providers.catalog import Catalog
 from callboard.storage.jsonl import not_found
 from callboard.tools import guidance, images
-from callboard.tools.coding import default_instructions
-from callboard.tools.context import Workspace
 from callboard.tools.guidance import Guidance
-from callboard.tools.launcher import LocalLauncher
-from callboard.tools.skill import skill_tool
-from callboard.tools.toolbox import Toolbox, offered
-from callboard.tools.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from callboard._directory import Directory
+    from callboard._session import Session
 
 T = TypeVar("T")
 
+_LOGGED = ("work_dir", "instructions", "permission", "turn_budget", "session_budget")
+
 logger = logging.getLogger("callboard")
-
-
-@frozen(kw_only=True)
-class Host:
-    """What all the sessions of one Harness share."""
-
-    home: Path
-    defaults: Settings
-    configure: Configure | None
-    store: LogStore
-    catalog: Catalog
-    threads: Threads
-    reads: FreshReads
-    watchdog: Watchdog
-    capacity: Capacity
-
-    def output_dir(self, session_id: str) -> Path:
-        return self.home / "sessions" / session_id / "output"
 
 
 @define
@@ -70,18 +50,31 @@ class Loader:
     host: Host
     session_id: str
     overrides: Mapping[str, Any]
+    directory: Directory
+    parent: str | None = None
+    depth: int = 0
     settings: Settings = Settings()
     metadata: JsonObject = Factory(dict)
     _born: float | None = None  # tells its log from a later one with the same id
+    _opened: weakref.ref[Opened] | None = None
+
+    def attach(self, opened: Opened) -> None:
+        self._opened = weakref.ref(opened)  # what a model or a tool keeps must not keep the session
+
+    def session(self) -> Session:
+        if opened := self._opened and self._opened():
+            return self.directory.handle(opened)
+        raise session_closed(self.session_id)
 
     @property
     def is_in_its_log(self) -> bool:
         """Whether the log holds all its overrides, so that a new Loader would do as well."""
-        return all(v == getattr(self.host.defaults, k) for k, v in self._unloggable.items())
+        return all(same(v, getattr(self.host.defaults, k)) for k, v in self._unloggable.items())
 
     @property
     def _unloggable(self) -> dict[str, Any]:
-        return {k: v for k, v in self.overrides.items() if not isinstance(v, str | Path)}
+        logged = (*_LOGGED, "model") if isinstance(self.overrides.get("model"), str) else _LOGGED
+        return {name: value for name, value in self.overrides.items() if name not in logged}
 
     async def create(self, metadata: JsonObject) -> Loaded:
         folder = self.overrides.get("work_dir") or await self.host.reads.run(existing_folder, ".")
@@ -98,6 +91,11 @@ class Loader:
             permission=settings.permission,
             tools=tuple(settings.tools),
             own_keys=settings.own_keys,
+            guards=settings.guards,
+            turn_budget=self.overrides.get("turn_budget"),
+            session_budget=self.overrides.get("session_budget"),
+            parent=self.parent,
+            depth=self.depth,
         )
         found = await self.read_guidance()
         outbox = Outbox(self.session_id, 0)
@@ -148,6 +146,7 @@ class Loader:
                 self._wire(opened, ledger, history, found),
                 changes=self._changes(logged),
                 continue_turn=continue_turn,
+                abandon=ledger.serves_parent,
                 failure=failure,
                 unpublished=unpublished or ([opened.repair] if opened.repair else ()),
             )
@@ -184,15 +183,20 @@ class Loader:
             permission=logged.permission,
             tools=logged.tools,
             own_keys=logged.own_keys,
+            guards=logged.guards,
+            turn_budget=logged.turn_budget,
+            session_budget=logged.session_budget,
         )
         now: dict[str, Any] = {
             "work_dir": str(self.settings.work_dir),
             "instructions": self.settings.instructions,
             "permission": self.settings.permission,
             "tools": tuple(self.settings.tools),
+            "turn_budget": self.settings.turn_budget,
+            "session_budget": self.settings.session_budget,
         }
         after = evolve(before, **{name: now[name] for name in now.keys() & self.overrides.keys()})
-        after = evolve(after, own_keys=self.settings.own_keys)
+        after = evolve(after, own_keys=self.settings.own_keys, guards=self.settings.guards)
         changes: list[Payload] = [after] if after != before else []
         if (model := self.settings.model_name) and model != logged.model:
             changes.append(events.SessionModel(model=model))
@@ -230,51 +234,20 @@ class Loader:
     def _wire(
         self, opened: OpenLog, ledger: Ledger, history: History, guidance: Guidance
     ) -> Loaded:
-        host, settings = self.host, self.settings
-        self.metadata = plain(ledger.settings.metadata)
-        output_dir = host.output_dir(self.session_id)
-        tools = settings.tools
-        if guidance.offered:
-            tools = {skill_tool().name: skill_tool(), **tools}
+        self.metadata, self.depth = plain(ledger.settings.metadata), ledger.settings.depth
         for problem in guidance.problems:
             logger.warning("%s", problem)
-
-        def toolbox(processes: Address[TableMessage]) -> Toolbox:
-            workspace = Workspace(
-                work_dir=settings.work_dir,
-                output_dir=output_dir,
-                env=settings.env,
-                processes=processes,
-                threads=host.threads,
-                guidance=guidance,
-            )
-            return Toolbox(tools, settings.permission, workspace, self.keep_images)
-
-        system = settings.instructions
-        if system is None:
-            system = default_instructions(tools, settings.work_dir, settings.permission)
-        system = "\n\n".join(part for part in (system, guidance.text()) if part and part.strip())
-        specs = sum(tool._spec_chars for tool in offered(tools, settings.permission))
+        wiring = Wiring(self, guidance)
         return Loaded(
             opened=opened,
-            store=host.store,
+            store=self.host.store,
             ledger=ledger,
             history=history,
             reload=self.resume,
-            release=host.capacity.leave_seat,
-            setup=Setup(
-                session_id=self.session_id,
-                resolve_model=self.resolve_model,
-                read_image=lambda image: host.store.get_image(self.session_id, image.id),
-                system=system or None,
-                preamble_chars=len(system.encode()) + specs,
-                summarizer=settings.summarizer,
-                auto_name=settings.auto_name,
-                limits=settings.limits,
-                share=host.capacity.share(self.metadata),
-            ),
-            launcher=LocalLauncher(output_dir, host.threads, host.watchdog),
-            toolbox=toolbox,
+            release=self.host.capacity.leave_seat,
+            limits=self.settings.limits,
+            launcher=wiring.launcher(),
+            equip=wiring.equip,
         )
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from contextvars import copy_context
 from functools import partial
-from typing import get_args
+from typing import TypeVar, get_args, overload
 
 from attrs import evolve
 
@@ -16,6 +16,7 @@ from callboard import _commands
 from callboard._loading import Loader
 from callboard._receipt import Receipt, follow
 from callboard._settings import StrPath, checked, checked_text
+from callboard._typed import OutputType, output_type_of
 from callboard.actors.feed import Feed
 from callboard.actors.mailbox import Address, Nobody, Promise, to_completion
 from callboard.actors.ports import Model, Page, events_of
@@ -26,8 +27,15 @@ from callboard.messages import commands, events
 from callboard.messages.commands import Accepted, Prompt
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import Event
-from callboard.messages.plain import clean
-from callboard.messages.values import BackgroundTask, CommandInfo, Outcome, PromptKind, Status
+from callboard.messages.plain import clean, plain
+from callboard.messages.values import (
+    BackgroundTask,
+    CommandInfo,
+    Outcome,
+    PromptKind,
+    PromptSource,
+    Status,
+)
 from callboard.tools.spool import Spool
 from callboard.tools.toolbox import MAX_RESULT_CHARS
 
@@ -36,20 +44,20 @@ MAX_NAME_CHARS = 200
 _MODES = get_args(PromptKind)
 
 Images = Sequence[bytes | StrPath]
-Fork = Callable[[Loader, int, str | int | None, str | None], Awaitable["Session"]]
+T = TypeVar("T")
 
 
 class Session:
     """One conversation. Get it from `Harness.create_session` or `Harness.resume_session`."""
 
-    def __init__(self, actor: Address[SupervisorMessage], loader: Loader, fork: Fork) -> None:
+    def __init__(self, actor: Address[SupervisorMessage], loader: Loader) -> None:
         self.id = loader.session_id
         self.metadata = loader.metadata
         self._actor = actor
         self._loader = loader
         self._host = loader.host
         self._limits = loader.settings.limits
-        self._fork = fork
+        self._directory = loader.directory
 
     def __repr__(self) -> str:
         return f"Session(id={self.id!r})"
@@ -65,6 +73,22 @@ class Session:
         """Queue a prompt, and return once it is durable."""
         return await self._receipt(*await self._submit(text, mode, prompt_id, images))
 
+    @overload
+    async def run(
+        self, text: str, *, output_type: type[T], prompt_id: str | None = ..., images: Images = ...
+    ) -> Outcome[T]: ...
+
+    @overload
+    async def run(
+        self,
+        text: str,
+        *,
+        mode: PromptKind = ...,
+        prompt_id: str | None = ...,
+        images: Images = ...,
+        output_type: object = ...,
+    ) -> Outcome: ...
+
     async def run(
         self,
         text: str,
@@ -72,6 +96,7 @@ class Session:
         mode: PromptKind = "follow_up",
         prompt_id: str | None = None,
         images: Images = (),
+        output_type: object = None,
     ) -> Outcome:
         """Prompt and wait. Raises if the turn failed. Cancelling withdraws or interrupts it."""
 
@@ -79,7 +104,10 @@ class Session:
             if not done.exception() and not done.result().duplicate:
                 self._actor.tell(commands.Interrupt(Nobody(), done.result().prompt_id))
 
-        accepted, ending = await self._submit(text, mode, prompt_id, images)
+        typed = None if output_type is None else output_type_of(output_type)
+        if typed and mode == "steer":
+            raise invalid_argument("A steer joins another turn, so it cannot have an output_type.")
+        accepted, ending = await self._submit(text, mode, prompt_id, images, typed=typed)
         try:
             await asyncio.shield(accepted)
             outcome = await ending
@@ -88,7 +116,7 @@ class Session:
             raise
         if outcome.kind == "failed" and outcome.error:
             raise outcome.error
-        return outcome
+        return typed.applied_to(outcome) if typed else outcome
 
     def stream(
         self,
@@ -180,7 +208,8 @@ class Session:
 
     async def fork(self, *, at: str | int | None = None, id: str | None = None) -> Session:
         """Start a session from a copy of this one, up to the turn or the `seq` given as `at`."""
-        return await self._fork(self._loader, await self._actor.ask(Subscribe, None), at, id)
+        last = await self._actor.ask(Subscribe, None)
+        return await self._directory.fork(self._loader, last, at, id)
 
     async def resolve_approval(
         self, tool_use_id: str, approved: bool, *, feedback: str | None = None
@@ -240,6 +269,8 @@ class Session:
         expansion: str | None = None,
         *,
         by_text: bool = False,
+        source: PromptSource = "user",
+        typed: OutputType | None = None,
     ) -> tuple[asyncio.Future[Accepted], asyncio.Future[Outcome]]:
         """With no images it never yields, so prompts keep the order of their calls.
 
@@ -262,10 +293,12 @@ class Session:
             kind=mode,
             text=text,
             images=await self._loader.keep_images(images) if images else (),
-            source="command" if expansion else "user",
+            source="command" if expansion else source,
             expansion=expansion,
+            output_schema=plain(typed.schema) if typed else None,
         )
-        prompt, outcome = Prompt(queued, copy_context()), Promise[Outcome]()
+        prompt = Prompt(queued, copy_context(), typed.validate if typed else None)
+        outcome: Promise[Outcome] = Promise()
         by_text = by_text or not prompt_id
         return self._actor.ask(commands.Submit, prompt, by_text, outcome), outcome.future
 

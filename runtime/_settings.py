@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, get_args
 
@@ -11,13 +11,15 @@ import orjson
 from attrs import evolve, field, frozen
 
 from callboard.actors.ports import Model, Summarizer
+from callboard.hooks import Deny, Hook
 from callboard.messages import events
 from callboard.messages.conversation import ModelInfo
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.plain import JsonObject, clean, plain
-from callboard.messages.values import Limits, Permission
+from callboard.messages.values import Budget, Limits, Permission
 from callboard.providers.credentials import KEY_HEADERS
 from callboard.tools.function import Tool, ToolLike, by_name
+from callboard.tools.launching import Launcher, Missing
 from callboard.tools.toolbox import MAX_RESULT_CHARS
 
 StrPath = str | os.PathLike[str]
@@ -47,6 +49,11 @@ class Overrides(TypedDict, total=False):
     auto_name: bool | None
     agents_md: bool | None
     skills: bool | None
+    deps: object
+    hooks: Sequence[Hook] | None
+    launcher: Launcher | None
+    turn_budget: Budget | None
+    session_budget: Budget | None
 
 
 Configure = Callable[[str, JsonObject], Awaitable[Overrides | None]]
@@ -67,6 +74,11 @@ class Settings:
     auto_name: bool = False
     agents_md: bool = True
     skills: bool = True
+    deps: object = field(default=None, repr=False)
+    hooks: tuple[Hook, ...] = ()  # a session's own, which run after the Harness's
+    launcher: Launcher | None = None
+    turn_budget: Budget | None = None
+    session_budget: Budget | None = None
 
     @property
     def model_name(self) -> str | None:
@@ -76,6 +88,10 @@ class Settings:
     def own_keys(self) -> tuple[str, ...]:
         by_header = (p for p, own in self.headers.items() if KEY_HEADERS & set(map(str.lower, own)))
         return tuple(dict.fromkeys((*self.api_keys, *by_header)))
+
+    @property
+    def guards(self) -> tuple[str, ...]:
+        return ("hooks",) * bool(self.hooks) + ("launcher",) * (self.launcher is not None)
 
     def reloaded(self, logged: events.SessionCreated, supplied: Mapping[str, Any]) -> Settings:
         """The log decides. These settings and `supplied` give what a log cannot hold."""
@@ -87,6 +103,10 @@ class Settings:
             model=host.model if keeps_model else logged.model,
             tools={name: host.tools[name] for name in logged.tools if name in host.tools},
             instructions=logged.instructions,
+            hooks=host.hooks or (_MISSING_HOOK,) * ("hooks" in logged.guards),
+            launcher=host.launcher or (Missing() if "launcher" in logged.guards else None),
+            turn_budget=logged.turn_budget or host.turn_budget,
+            session_budget=logged.session_budget or host.session_budget,
             api_keys={**dict.fromkeys(logged.own_keys, ""), **host.api_keys},  # "" bars the host's
             permission=min(
                 logged.permission, supplied.get("permission", "allow"), key=PERMISSIONS.index
@@ -100,8 +120,22 @@ class Settings:
         return [
             name
             for name, value in overrides.items()
-            if comparable(name, value) != comparable(name, getattr(self, name))
+            if not same(comparable(name, value), comparable(name, getattr(self, name)))
         ]
+
+
+async def _deny(call: object) -> Deny:
+    return Deny(
+        "This session had hooks of its own. Pass them again, or supply them in `configure`."
+    )
+
+
+_MISSING_HOOK = Hook(before_model=_deny, before_tool=_deny, after_tool=_deny)
+
+
+def same(one: object, other: object) -> bool:
+    """`deps` can be anything, such as an array, whose `==` gives no truth value."""
+    return one is other or (one == other) is True
 
 
 def name_of(model: str | Model | None) -> str | None:
@@ -130,6 +164,12 @@ def checked(overrides: Mapping[str, Any]) -> dict[str, Any]:
                 fields[name] = {provider: dict(headers) for provider, headers in value.items()}
             case "summarizer", _ if callable(value):
                 pass
+            case "hooks", list() | tuple() if all(isinstance(hook, Hook) for hook in value):
+                fields[name] = tuple(value)
+            case "launcher", object(wrap=_) if not isinstance(value, type):
+                pass
+            case ("deps", _) | ("turn_budget" | "session_budget", Budget()):
+                pass
             case ("limits", Limits()) | ("auto_name" | "agents_md" | "skills", bool()):
                 pass
             case _:
@@ -147,6 +187,10 @@ _EXPECTED = {
     "api_keys": "a mapping of providers to keys",
     "headers": "a mapping of providers to their headers",
     "summarizer": "an async function",
+    "hooks": "a list of callboard.hooks.Hook",
+    "launcher": "an object with a `wrap` method",
+    "turn_budget": "a Budget",
+    "session_budget": "a Budget",
 }
 
 

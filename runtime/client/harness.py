@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import Self
 
-from callboard._harness import new_id, valid_id
+from callboard._directory import new_id, valid_id
 from callboard._settings import StrPath, checked_metadata
 from callboard.client.link import Link, json_text
 from callboard.client.session import RemoteSession, read_history

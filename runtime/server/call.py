@@ -98,7 +98,7 @@ class Call:
 
 async def _metadata_of(harness: Harness, session_id: str) -> JsonObject:
     with suppress(CallboardError):  # which the operation will meet again, once it is authorised
-        if session := await harness._if_open(session_id, loaded=True):
+        if session := await harness._directory.find(session_id, loaded=True):
             return session.metadata
         for created in await harness.read_history(session_id, limit=1):
             return getattr(created.payload, "metadata", {})

@@ -161,7 +161,7 @@ async def resume_session(call: Call, params: wire.ResumeSession) -> Status:
 @operation("POST", f"{SESSION}/close", "drive")
 async def close_session(call: Call, _: wire.Nothing) -> wire.Done:
     """Interrupt the turn and unload the session. The queue waits for its next use."""
-    if session := await call.harness._if_open(call.ids["session_id"]):
+    if session := await call.harness._directory.find(call.ids["session_id"]):
         await session.close()
     else:
         await call.harness.read_history(call.ids["session_id"], limit=0)

@@ -47,7 +47,7 @@ class Services:
     work_roots: Sequence[Path]
 
     def failure(self, error: Exception) -> wire.Failure:
-        if getattr(error, "code", None) == "session.closed" and self.harness._closed:
+        if getattr(error, "code", None) == "session.closed" and self.harness._directory.closed:
             error = harness_closed()  # so that the client comes back after the restart
         failure = envelope.failure(error)
         if failure.code == 500 and not isinstance(error, CallboardError):

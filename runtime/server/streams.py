@@ -103,7 +103,9 @@ class Subscribers:
     @asynccontextmanager
     async def subscribe(self, session: Session, after: int | None) -> AsyncIterator[Subscription]:
         def ended() -> CallboardError:
-            return harness_closed() if self._harness._closed else session_closed(session.id)
+            return (
+                harness_closed() if self._harness._directory.closed else session_closed(session.id)
+            )
 
         async with session._subscribe(after) as (events, cursor):
             self.counts[session.id] += 1

@@ -168,6 +168,7 @@ class FileStore:
             work_dir=first.payload.work_dir,
             metadata=first.payload.metadata,
             preview="",
+            parent=first.payload.parent,
         )
 
     @contextmanager

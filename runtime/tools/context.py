@@ -1,22 +1,31 @@
-"""What a built-in tool can reach: its session's folder, processes and share of the threads."""
+"""What a tool can reach: its session, with its folder, processes and share of the threads."""
 
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Generic, TypeVarTuple
 
-from attrs import define, frozen
+from attrs import define
+from typing_extensions import TypeVar
 
 from callboard._threads import Threads
 from callboard.actors.mailbox import Address
+from callboard.actors.ports import Report
 from callboard.actors.process_table import TableMessage
+from callboard.messages.errors import CallboardError
+from callboard.messages.plain import clean
 from callboard.tools.guidance import Guidance
 
+if TYPE_CHECKING:
+    from callboard._session import Session
+
+Deps = TypeVar("Deps", default=Any, covariant=True)
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
@@ -35,25 +44,26 @@ class Workspace:
     processes: Address[TableMessage]
     threads: Threads
     guidance: Guidance = Guidance()
+    deps: Any = None
+    session: Callable[[], Session] | None = None
 
     @cached_property
     def thread_slots(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(THREADS_PER_SESSION)
 
     @cached_property
+    def subagents(self) -> set[str]:
+        """The ids of the calls that run one."""
+        return set()
+
+    @cached_property
     def file_order(self) -> asyncio.Lock:
         """Keeps the reads and writes of one batch in call order."""
         return asyncio.Lock()
 
-
-@frozen
-class ToolContext:
-    workspace: Workspace
-    on_output: Callable[[str], object]
-
     async def in_thread(self, function: Callable[[*Args], R], *args: *Args) -> R:
         """The slot stays taken until the thread is free, even if the call is cancelled first."""
-        loop, slots = asyncio.get_running_loop(), self.workspace.thread_slots
+        loop, slots = asyncio.get_running_loop(), self.thread_slots
 
         def call() -> R:
             try:
@@ -66,6 +76,44 @@ class ToolContext:
                 loop.call_soon_threadsafe(slots.release)
 
         await slots.acquire()
-        job = self.workspace.threads.submit(call)
+        job = self.threads.submit(call)
         job.add_done_callback(release)
         return await asyncio.wrap_future(job)
+
+
+class ToolContext(Generic[Deps]):
+    """A tool gets this through a parameter of this type, which the model does not see."""
+
+    def __init__(self, workspace: Workspace, call_id: str, report: Report) -> None:
+        self.call_id = call_id
+        self._workspace = workspace
+        self._report = report
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+
+    @property
+    def session(self) -> Session:
+        if self._workspace.session is None:
+            raise CallboardError("session.not_found", "An Environment has no session.")
+        return self._workspace.session()
+
+    @property
+    def idempotency_key(self) -> str:
+        """A `call_id` is unique in its session, and this among all sessions."""
+        return f"{self.session.id}:{self.call_id}" if self._workspace.session else self.call_id
+
+    @property
+    def deps(self) -> Deps:
+        deps: Deps = self._workspace.deps
+        return deps
+
+    @property
+    def work_dir(self) -> Path:
+        return self._workspace.work_dir
+
+    def progress(self, text: str) -> None:
+        """Publish a `tool.delta`, which the model does not see. Any thread may call this."""
+        if threading.get_ident() == self._thread:
+            self._report(clean(str(text)))
+        else:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._report, clean(str(text)))

@@ -34,7 +34,7 @@ class FileTools:
                 return ToolResult(f"The image {file_path} follows.", images=[data])
             return ToolResult(_numbered(text_file.view(path, text_file.load(path)), offset, limit))
 
-        async with context.workspace.file_order:
+        async with context._workspace.file_order:
             return await self._at(context, file_path, run, reading=True)
 
     async def write(self, context: ToolContext, file_path: str, content: str) -> str:
@@ -47,7 +47,7 @@ class FileTools:
                 text_file.save(path, data := text_file.in_style_of(before, content))
             return f"Wrote {len(data):,} bytes to {file_path}."
 
-        async with context.workspace.file_order:
+        async with context._workspace.file_order:
             return await self._at(context, file_path, run)
 
     async def edit(
@@ -72,7 +72,7 @@ class FileTools:
                 text_file.save(path, data)
             return f"Replaced {count} occurrence{'s' * (count > 1)} in {file_path}."
 
-        async with context.workspace.file_order:
+        async with context._workspace.file_order:
             return await self._at(context, file_path, run)
 
     async def glob(self, context: ToolContext, pattern: str, path: str | None = None) -> str:
@@ -80,7 +80,7 @@ class FileTools:
 
         What .gitignore names is left out.
         """
-        work_dir = context.workspace.work_dir
+        work_dir = context._workspace.work_dir
         return await self._at(
             context, path or ".", lambda top: search.glob(work_dir, top, pattern), reading=True
         )
@@ -90,7 +90,7 @@ class FileTools:
 
         Start the pattern with (?i) to ignore case. What .gitignore names is left out.
         """
-        work_dir = context.workspace.work_dir
+        work_dir = context._workspace.work_dir
         return await self._at(
             context, path or ".", lambda top: search.grep(work_dir, top, pattern), reading=True
         )
@@ -99,7 +99,7 @@ class FileTools:
         self, context: ToolContext, name: str, run: Callable[[Path], R], *, reading: bool = False
     ) -> R:
         """Resolve `name`, check that it is in bounds, and call `run` with it, off the loop."""
-        workspace = context.workspace
+        workspace = context._workspace
         roots = [workspace.work_dir, *self._allowed]
         if reading:
             skills = workspace.guidance.skills.values()
@@ -118,7 +118,7 @@ class FileTools:
             except OSError as error:
                 raise ToolFailure(f"{name}: {error.strerror}") from error
 
-        return await context.in_thread(confined)
+        return await workspace.in_thread(confined)
 
 
 def _numbered(text: str, offset: int, limit: int) -> str:

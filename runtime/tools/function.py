@@ -42,6 +42,9 @@ class Tool:
             self._validate, schema = _arguments(self._signature, getattr(function, "keywords", ()))
         except Exception as error:
             raise _invalid(self.name, describe(error).partition("\n")[0]) from error
+        self._context_names = [
+            p.name for p in self._signature.parameters.values() if _is_context(p)
+        ]
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(inner).__call__)))
         description = description or inspect.getdoc(inner) or ""
         self.spec = ToolSpec(name=self.name, description=description, parameters=schema)
@@ -62,12 +65,10 @@ class Tool:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             return ToolResult(f"Invalid arguments for {self.name}. {'; '.join(faults)}", "failed")
-        for parameter in self._signature.parameters.values():
-            if parameter.annotation is ToolContext:
-                values[parameter.name] = context
+        values.update(dict.fromkeys(self._context_names, context))
         bound = inspect.BoundArguments(self._signature, values)
         call = partial(self.function, *bound.args, **bound.kwargs)
-        value = call() if self._is_async else await context.in_thread(call)
+        value = call() if self._is_async else await context._workspace.in_thread(call)
         if inspect.isawaitable(value):
             value = await value
         if isinstance(value, ToolResult):
@@ -142,7 +143,7 @@ def _arguments(
         p.replace(kind=p.KEYWORD_ONLY)
         for p in signature.parameters.values()
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        and p.annotation is not ToolContext
+        and not _is_context(p)
         and p.name not in fixed
     ]
     keywords.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -161,6 +162,10 @@ def _arguments(
             return adapter.validate_python(rest)
 
     return validate, adapter.json_schema(schema_generator=Untitled)
+
+
+def _is_context(parameter: inspect.Parameter) -> bool:
+    return (typing.get_origin(parameter.annotation) or parameter.annotation) is ToolContext
 
 
 def _cleaned(value: object) -> object:

@@ -20,6 +20,7 @@ from callboard._threads import Threads
 from callboard.actors.process_session import KILL_GRACE
 from callboard.messages.commands import Command
 from callboard.messages.errors import CallboardError, out_of_descriptors
+from callboard.tools.launching import Confinement
 from callboard.tools.reaper import signal_sessions
 from callboard.tools.spool import Spool
 from callboard.tools.watchdog import Watchdog, exit_descriptor, out_of_reach, shell
@@ -32,15 +33,23 @@ LEFT_RUNNING = "\n[the command runs as another user, so it could not be stopped 
 
 
 class LocalLauncher:
-    def __init__(self, output_dir: Path, threads: Threads, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        output_dir: Path,
+        threads: Threads,
+        watchdog: Watchdog,
+        confinement: Confinement | None = None,
+    ) -> None:
+        self._confinement = confinement
         self._watchdog = watchdog
         self._output_dir = output_dir
         self._threads = threads
 
     def launch(self, process_id: str, command: Command) -> LocalProcess:
         try:
-            spool = Spool(self._output_dir, process_id)
-            return LocalProcess(command, spool, self._threads, self._watchdog)
+            spool, argv = Spool(self._output_dir, process_id), [shell(), "-c", command.line]
+            argv = self._confinement.wrap(argv, command) if self._confinement else argv
+            return LocalProcess(argv, command, spool, self._threads, self._watchdog)
         except (OSError, ValueError) as error:
             why = out_of_descriptors(error) or error
             raise CallboardError("process.not_started", f"cannot start: {why}") from error
@@ -48,7 +57,7 @@ class LocalLauncher:
 
 class LocalProcess:
     def __init__(
-        self, command: Command, spool: Spool, threads: Threads, watchdog: Watchdog
+        self, argv: list[str], command: Command, spool: Spool, threads: Threads, watchdog: Watchdog
     ) -> None:
         self._spool = spool
         self._threads = threads
@@ -64,7 +73,7 @@ class LocalProcess:
             stdin, stdout, self._stdin, self._stdout = connect(theirs, ours)
             os.set_blocking(self._stdin, False)
             os.set_blocking(self._stdout, False)
-            self._child = _start(command, stdin, stdout, watchdog)
+            self._child = _start(argv, command, stdin, stdout, watchdog)
             ours.callback(watchdog.reap, self._child)
             self._exit = exit_descriptor(self._child.pid, ours)
             ours.callback(self._unwatch)
@@ -192,7 +201,7 @@ def _terminal(theirs: ExitStack, ours: ExitStack) -> tuple[int, int, int, int]:
 
 
 def _start(
-    command: Command, stdin: int, stdout: int, watchdog: Watchdog
+    argv: list[str], command: Command, stdin: int, stdout: int, watchdog: Watchdog
 ) -> subprocess.Popen[bytes]:
     # A host that was started in the background ignores SIGINT, and its children would too.
     # Undoing that, or taking a terminal, needs a slower fork, so it is done only then.
@@ -204,7 +213,7 @@ def _start(
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
     return watchdog.start(
-        [shell(), "-c", command.line],
+        argv,
         cwd=command.cwd,
         env=command.env,
         stdin=stdin,

@@ -64,7 +64,7 @@ async def exec_command(
     `&`: what a command leaves behind is killed when it exits. With `notify_on_exit` you are
     told when it ends, so you can end your turn rather than poll. `tty` gives it a terminal.
     """
-    workspace = context.workspace
+    workspace = context._workspace
     table = workspace.processes
     cwd = workspace.work_dir / (workdir or "")
     if not await workspace.threads.run(os.path.isdir, cwd):
@@ -115,7 +115,7 @@ async def input_command(
 
 async def kill_command(context: ToolContext, process_id: str) -> ToolResult:
     """Stop a running command and everything that it started."""
-    table = context.workspace.processes
+    table = context._workspace.processes
     process = await table.ask(Find, process_id)
     await table.ask(StopTask, process_id, "kill_command")
     return ToolResult((await _check_on(context, process_id, process, 0)).output)
@@ -131,7 +131,7 @@ def _environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 async def _find(context: ToolContext, process_id: str) -> Address[ProcessMessage]:
-    workspace = context.workspace
+    workspace = context._workspace
     try:
         return await workspace.processes.ask(Find, process_id)
     except CallboardError as error:
@@ -147,7 +147,7 @@ async def _check_on(
 ) -> ToolResult:
     output, exit = await _follow(context, process, window_ms)
     if exit:
-        context.workspace.processes.tell(TaskCollected(process_id))
+        context._workspace.processes.tell(TaskCollected(process_id))
     return await _result(context, process_id, output, exit, "still running")
 
 
@@ -162,7 +162,7 @@ async def _follow(
         collected = await process.ask(Collect, max(0.0, deadline - clock()))
         if collected.text:
             output.add(collected.text, collected.skipped)
-            context.on_output(collected.text)
+            context._report(collected.text)
         if collected.exit or clock() >= deadline:
             return output, collected.exit
 
@@ -172,8 +172,8 @@ async def _result(
 ) -> ToolResult:
     lines = [text.removesuffix("\n")] if (text := str(output)) else []
     if output.skipped:
-        spool = Spool(context.workspace.output_dir, process_id)
-        lines.append(await context.workspace.threads.run(spool.whereabouts))
+        spool = Spool(context._workspace.output_dir, process_id)
+        lines.append(await context._workspace.threads.run(spool.whereabouts))
     if exit is None:
         lines.append(f"process {running} with process_id {process_id}")
     elif exit.code < 0:

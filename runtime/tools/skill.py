@@ -8,10 +8,10 @@ from callboard.tools.function import Tool
 
 async def load_skill(context: ToolContext, name: str) -> str:
     """Return a skill's instructions. The paths in them are relative to the skill's folder."""
-    offered = context.workspace.guidance.offered
+    offered = context._workspace.guidance.offered
     if name not in offered:
         raise ToolFailure(f"There is no skill {name!r}. The skills are: {', '.join(offered)}.")
-    return await context.in_thread(offered[name].instructions)
+    return await context._workspace.in_thread(offered[name].instructions)
 
 
 @cache

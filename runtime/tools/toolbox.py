@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 
 from attrs import evolve
 
 from callboard.actors.clip import clipped
-from callboard.actors.ports import Verdict
+from callboard.actors.ports import Report, Verdict
 from callboard.messages.errors import CallboardError, describe
 from callboard.messages.events import ToolCompleted, ToolRequested
 from callboard.messages.plain import JsonObject, clean
@@ -18,6 +19,9 @@ from callboard.tools.function import Tool
 from callboard.tools.question import ask_user, question_in
 
 MAX_RESULT_CHARS = 100_000
+
+RunTool = Callable[[], Awaitable[ToolResult]]
+Around = Callable[[ToolRequested, RunTool], Awaitable[ToolResult]]
 
 logger = logging.getLogger("callboard")
 
@@ -29,11 +33,13 @@ class Toolbox:
         permission: Permission,
         workspace: Workspace,
         keep_images: Callable[[Sequence[bytes]], Awaitable[tuple[Image, ...]]] | None = None,
+        around: Around | None = None,
     ) -> None:
         self._tools = tools
         self._permission = permission
         self._workspace = workspace
         self._keep = keep_images
+        self._around = around
         self.specs = tuple(tool.spec for tool in offered(tools, permission))
 
     def verdict(self, call: ToolRequested) -> Verdict:
@@ -46,8 +52,9 @@ class Toolbox:
             return "run"
         return "ask" if self._permission == "ask" else "refuse"
 
-    async def call(self, call: ToolRequested, on_output: Callable[[str], object]) -> ToolCompleted:
-        result = await self.run(call.tool_name, call.input, on_output)
+    async def call(self, call: ToolRequested, report: Report) -> ToolCompleted:
+        run = partial(self.run, call.tool_name, call.input, call.tool_use_id, report)
+        result = await (self._around(call, run) if self._around else run())
         stored: tuple[Image, ...] = ()
         try:
             if result.images and self._keep:
@@ -62,20 +69,25 @@ class Toolbox:
         )
 
     async def run(
-        self, name: str, arguments: JsonObject, on_output: Callable[[str], object]
+        self, name: str, arguments: JsonObject, call_id: str, report: Report
     ) -> ToolResult:
         try:
             if name not in self._tools:
                 known = ", ".join(spec.name for spec in self.specs) or "none"
                 raise ToolFailure(f"There is no tool named {name!r}. The tools are: {known}.")
-            context = ToolContext(self._workspace, on_output)
+            context = ToolContext(self._workspace, call_id, report)
             result = await self._tools[name]._run(arguments, context)
         except (ToolFailure, CallboardError) as error:
             result = ToolResult(str(error), "failed")
         except (Exception, SystemExit) as error:
             logger.info("Tool %s raised", name, exc_info=True)
             result = ToolResult(describe(error), "failed")
-        return evolve(result, output=clean(clipped(str(result.output), MAX_RESULT_CHARS)))
+        return bounded(result)
+
+
+def bounded(result: ToolResult) -> ToolResult:
+    output = clean(clipped(str(result.output), MAX_RESULT_CHARS))
+    return result if output is result.output else evolve(result, output=output)
 
 
 def offered(tools: Mapping[str, Tool], permission: Permission) -> list[Tool]:

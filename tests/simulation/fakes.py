@@ -5,9 +5,9 @@ import json
 import signal
 from contextlib import suppress
 
-from callboard import Usage, ask_user, coding_tools, tool
+from callboard import ToolContext, Usage, ask_user, coding_tools, subagent, tool
+from callboard.hooks import Allow, Ask, Deny, Hook
 from callboard.model import ModelError, ModelInfo, ModelReply, TextDelta, ThinkingDelta, ToolCall
-from callboard.tools.context import ToolContext
 from tests.simulation.scheduler import latency
 
 LATE = 666  # marks all that the model sends after it was cancelled
@@ -50,7 +50,8 @@ class Model:
                 raise ModelError(kind, "simulated")
             request.emit([part])
         await asyncio.sleep(latency(rng))
-        return ModelReply(stop_reason="tool_use" if isinstance(parts[-1], ToolCall) else "end")
+        stop_reason = "tool_use" if isinstance(parts[-1], ToolCall) else "end"
+        return ModelReply(stop_reason=stop_reason, usage=Usage(output_tokens=1))
 
     def _call(self):
         rng, token = self._rng, self._life.world.name("call")
@@ -64,6 +65,7 @@ class Model:
                 ("ask_user", {"question": token}),
                 ("input_command", {**process, "yield_time_ms": 300}),
                 ("kill_command", process),
+                *[("subagent", {"prompt": token})] * self._life.world.delegation,
             ]
         )
         return ToolCall(name=name, arguments=json.dumps(arguments), id=rng.choice(("", "same")))
@@ -71,9 +73,9 @@ class Model:
 
 async def act(context: ToolContext, token: str) -> str:
     """Have an effect."""
-    life, session_id = _life_and_session(context.workspace.output_dir)
+    life, session_id = _life_and_session(context._workspace.output_dir)
     life.referee.ran(session_id, token)
-    context.on_output("working")
+    context.progress("working")
     try:
         await asyncio.sleep(latency(life.rng) * 3)
     except asyncio.CancelledError:
@@ -89,12 +91,21 @@ TOOLS = [
     tool(act),
     tool(act, name="risk", needs_approval=True),
     ask_user,
+    subagent(),
     *(each for each in coding_tools() if each.name.endswith("_command")),
 ]
 
 
+def hook(life):
+    async def decide(call):
+        await asyncio.sleep(latency(life.rng))
+        return None if life.world.calm else life.rng.choice((*[None] * 9, Allow(), Ask(), Deny()))
+
+    return Hook(before_model=decide, before_tool=decide, after_tool=decide)
+
+
 class Launcher:
-    def __init__(self, output_dir, threads, watchdog):
+    def __init__(self, output_dir, threads, watchdog, confinement):
         self._life, self._session_id = _life_and_session(output_dir)
         self._is_rivals = threads is not self._life.harness._host.threads
 

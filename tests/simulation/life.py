@@ -12,7 +12,7 @@ EXPECTED = {
     *("harness.closed", "session.closed", "session.locked", "session.not_found"),
     *("approval.not_pending", "question.not_pending", "prompt.not_found"),
     *("model.auth", "model.context_overflow", "model.server", "model.stalled"),
-    *("compaction.no_room", "compaction.failed"),
+    *("compaction.no_room", "compaction.failed", "hook.denied", "approval.not_found"),
 }
 
 
@@ -46,6 +46,8 @@ class Life:
             auto_name=self.world.auto_name,
             idle_timeout=self.world.idle_timeout,
             host_limits=HostLimits(max_model_calls=self.world.model_calls),
+            hooks=[fakes.hook(self)] * self.world.hooked,
+            **self.world.budgets,
             limits=Limits(max_steps=6, approval_timeout=self.world.patience, first_token_timeout=5),
         )
 
@@ -139,7 +141,9 @@ class Life:
     async def interrupt(self, session_id):
         session = await self.session(session_id)
         turns = [f[1] for f in self.world.referee.book(session_id).unended() if "turn" in f[0]]
+        started = [p for p in self.processes if p.session_id == session_id]
         if await self.promptly(session.interrupt()):
+            self.world.require_no_orphans(self, started)
             for turn_id in turns:
                 self.referee.synced(session_id, ("turn.ended", turn_id))
 
@@ -166,7 +170,7 @@ class Life:
             self.referee.synced(session_id, ("approval.resolved", call_id))
         for question in status.pending_questions[:1]:
             await self.promptly(session.answer_question(question.id, "yes"))
-            self.referee.synced(session_id, ("result", question.id))
+            self.referee.synced(session_id, ("question.answered", question.id))
 
     async def stats(self, session_id):
         await self.promptly(self.harness.stats())

@@ -74,7 +74,7 @@ def _facts(kind, turn_id, payload):
         return [(kind, turn_id)]
     if kind in ANSWERED:
         return [("result", payload["tool_use_id"])]
-    key = payload.get("tool_use_id") or payload.get("task_id")
+    key = payload.get("tool_use_id") or payload.get("task_id") or payload.get("id")
     return [(kind, key)] if key else []
 
 
@@ -161,6 +161,30 @@ class Referee:
         self.require(len(set(ids)) == len(ids), "two calls have one id")
         said = [m.text for m in messages if isinstance(m, UserMessage) and m.text[:7] == "prompt-"]
         self.require(len(set(said)) == len(said), "a prompt was delivered twice")
+
+    def audit(self, session_ids, turn_budget=None, session_budget=None):
+        """No reply is asked for once a budget is spent, and a turn's total holds its subagents'."""
+        for session_id in session_ids:
+            turns, total = defaultdict(Counter), 0
+            for record in self.book(session_id).records.values():
+                kind, payload = record["type"], record["payload"]
+                turn = turns[record["turn_id"]]
+                tokens = payload.get("usage", {}).get("output_tokens", 0)
+                if kind == "model.request-completed":
+                    most = turn_budget and turn_budget.steps
+                    self.require(not most or turn["steps"] < most, "a turn went past its budget")
+                    most = session_budget and session_budget.tokens
+                    self.require(not most or total < most, "a session went past its budget")
+                if kind in ("model.request-completed", "subagent.spent"):
+                    turn.update(steps=payload.get("steps", 1), tokens=tokens)
+                    total += tokens
+                elif kind == "turn.ended":
+                    self.require(tokens >= turn["tokens"], "a turn's total leaves something out")
+                    self.counts[f"ended as {payload['outcome']}"] += 1
+                elif kind == "session.forked":
+                    total = 0
+                elif kind == "log.repaired" and payload["lost_events"]:
+                    break
 
     def close_books(self, session_ids):
         for session_id in session_ids:

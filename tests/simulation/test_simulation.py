@@ -60,6 +60,12 @@ BUGS = {
         "reply.tell(None)",
         "is an orphan",
     ),
+    "a subagent's steps are free": (
+        History._apply_to,
+        "turn.delegated_steps += payload.steps",
+        "pass",
+        "past its budget",
+    ),
     "a resume builds on what a killed host left unsynced": (
         JsonlFile.replay,
         "self.append(b",
@@ -76,6 +82,7 @@ def test_the_guarantees_hold_in_simulation():
         assert not referee.problems, f"python -m tests.simulation --replay {seed}"
         covered += referee.counts
     rare = ("log.repaired", "session.forked", "question.answered", "crash of ToolRunner", "kills")
+    rare += ("subagent.spent", "limit.reached", "ended as limit", "tool.screened")
     assert all(covered[name] for name in rare)
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
-from callboard import CallboardError
+from callboard import Budget, CallboardError
 from callboard.actors.log_writer import Rounds
 from tests.simulation import fakes
 from tests.simulation.disk import Disk
@@ -70,6 +70,16 @@ class World:
         self.auto_name = rng.random() < 0.2
         self.idle_timeout = rng.choice((0.02, 0.5, 300))
         self.model_calls = rng.choice((1, 100))
+        self.hooked = rng.random() < 0.2
+        self.budgets = rng.choice(
+            (
+                *[{}] * 4,
+                {"turn_budget": Budget(steps=3)},
+                {"turn_budget": Budget(seconds=1)},
+                {"session_budget": Budget(tokens=10)},
+            )
+        )
+        self.delegation = rng.choice((0, 8, 8) if self.budgets else (0, 0, 2))
         self.calm = False
         self._numbers = itertools.count()
         self._doomed = False
@@ -85,7 +95,7 @@ class World:
             "secrets.token_hex": lambda size: rng.randbytes(size).hex(),
             "callboard._harness.Dispatcher": lambda: Shuffler(rng, self.saboteur),
             "callboard._threads.ThreadPoolExecutor": lambda *_, **__: Pool(rng),
-            "callboard._loading.LocalLauncher": fakes.Launcher,
+            "callboard._wiring.LocalLauncher": fakes.Launcher,
             "callboard.storage.file_store.FileStore._writer": lambda store, _: writers[store],
             "callboard.storage.jsonl.os": self.disk,
             "callboard.storage.jsonl.sync": self.disk.sync,
@@ -184,9 +194,12 @@ class World:
             await asyncio.sleep(1.2**attempt)
         else:
             referee.require(False, f"hung, with callers {self._waiting()}")
-        for process in life.processes:
-            logged = ("background.started", process.id) in referee.book(process.session_id).facts
-            referee.require(logged or not process.running, f"{process.id} is an orphan")
+        self.require_no_orphans(life, life.processes)
+        children = [
+            info.id for info in await life.harness.list_sessions(limit=10**6) if info.parent
+        ]
+        for child in children:
+            await self._check_ended(child)
         await life.close()
         await asyncio.gather(*(dead.closing for dead in self._lives[:-1]))
         await asyncio.sleep(10)  # for the tools that ignore their cancellation
@@ -194,7 +207,26 @@ class World:
         referee.require(not left, f"tasks outlived close: {left}")
         referee.require(not self.disk.open_files, "a file outlived close")
         referee.require(not life.harness._host.capacity._seated, "a seat was never given up")
-        referee.close_books(self.names)
+        referee.close_books(self.names + children)
+        referee.audit(self.names, **self.budgets)
+
+    async def _check_ended(self, child):
+        """Its parent is idle, so it is closed, and loading it must set nothing going."""
+        life, referee = self.life, self.referee
+        is_open = await life.harness._directory.find(child)
+        referee.require(not is_open, f"{child} outlived its call")
+        before = len(referee.book(child).records)
+        await life.promptly(life.harness.resume_session(child))
+        await asyncio.sleep(5)
+        added = [record["type"] for record in list(referee.book(child).records.values())[before:]]
+        referee.require("turn.started" not in added, f"{child} works on, with no parent")
+
+    def require_no_orphans(self, life, processes):
+        for process in processes:
+            logged = ("background.started", process.id) in self.referee.book(
+                process.session_id
+            ).facts
+            life.referee.require(logged or not process.running, f"{process.id} is an orphan")
 
     def _waiting(self):
         callers = self.life.callers.items()

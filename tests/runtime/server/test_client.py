@@ -60,7 +60,7 @@ def test_the_client_has_every_method_with_the_same_arguments(local, remote):
         if name[0] != "_":
             own, theirs = arguments(method), arguments(getattr(remote, name))
             differences = {key for key, _ in own.items() ^ theirs.items()}
-            assert differences <= {"overrides", "model", "work_dir", "drain"}, name
+            assert differences <= {"overrides", "model", "work_dir", "drain", "output_type"}, name
 
 
 async def test_a_remote_session_gives_the_same_values_as_the_local_one(serve, work):

@@ -1,0 +1,40 @@
+"""What all the sessions of one Harness share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from attrs import frozen
+
+from callboard._fresh import FreshReads
+from callboard._settings import Configure, Settings
+from callboard._threads import Threads
+from callboard._tracer import Tracer
+from callboard.actors.capacity import Capacity
+from callboard.actors.ports import LogStore, Resource
+from callboard.hooks import Hook
+from callboard.providers.catalog import Catalog
+from callboard.tools.watchdog import Watchdog
+
+
+@frozen(kw_only=True)
+class Host:
+    home: Path
+    defaults: Settings
+    configure: Configure | None
+    hooks: tuple[Hook, ...]
+    tracer: Tracer | None
+    store: LogStore
+    catalog: Catalog
+    threads: Threads
+    reads: FreshReads
+    watchdog: Watchdog
+    capacity: Capacity
+
+    @property
+    def resources(self) -> list[Resource]:
+        """They are closed in reverse."""
+        return [self.threads, self.store, self.catalog, self.watchdog]
+
+    def output_dir(self, session_id: str) -> Path:
+        return self.home / "sessions" / session_id / "output"

@@ -1,0 +1,92 @@
+"""Makes the adapters that one load of a session works with, from its settings."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from callboard._hooking import Hooked
+from callboard.actors import attempt
+from callboard.actors.mailbox import Address
+from callboard.actors.ports import Respond, Screen, Setup
+from callboard.actors.process_table import TableMessage
+from callboard.tools.coding import default_instructions
+from callboard.tools.context import Workspace
+from callboard.tools.guidance import Guidance
+from callboard.tools.launcher import LocalLauncher
+from callboard.tools.launching import Confinement
+from callboard.tools.skill import skill_tool
+from callboard.tools.toolbox import Around, Toolbox, offered
+
+if TYPE_CHECKING:
+    from callboard._loading import Loader
+
+
+class Wiring:
+    def __init__(self, loader: Loader, guidance: Guidance) -> None:
+        self._loader, self._guidance = loader, guidance
+        self._id, self._host, self._settings = loader.session_id, loader.host, loader.settings
+        self._output_dir = loader.host.output_dir(self._id)
+        self._tools = loader.settings.tools
+        if guidance.offered:
+            self._tools = {skill_tool().name: skill_tool(), **self._tools}
+
+    def launcher(self) -> LocalLauncher:
+        host, own = self._host, self._settings.launcher
+        confinement = None if own is None else Confinement(own, self._settings.work_dir, host.home)
+        return LocalLauncher(self._output_dir, host.threads, host.watchdog, confinement)
+
+    def equip(self, processes: Address[TableMessage]) -> tuple[Toolbox, Setup]:
+        loader, host, settings, session_id = self._loader, self._host, self._settings, self._id
+        workspace = Workspace(
+            work_dir=settings.work_dir,
+            output_dir=self._output_dir,
+            env=settings.env,
+            processes=processes,
+            threads=host.threads,
+            guidance=self._guidance,
+            deps=settings.deps,
+            session=loader.session,
+        )
+        respond, screen, around = self._interposed(workspace)
+        system = self._system()
+        specs = sum(tool._spec_chars for tool in offered(self._tools, settings.permission))
+        setup = Setup(
+            session_id=session_id,
+            resolve_model=loader.resolve_model,
+            read_image=lambda image: host.store.get_image(session_id, image.id),
+            system=system or None,
+            preamble_chars=len(system.encode()) + specs,
+            summarizer=settings.summarizer,
+            auto_name=settings.auto_name,
+            limits=settings.limits,
+            share=host.capacity.share(loader.metadata),
+            respond=respond,
+            screen=screen,
+            trace_turn=partial(host.tracer._turn, session_id) if host.tracer else None,
+            turn_budget=settings.turn_budget,
+            session_budget=settings.session_budget,
+        )
+        return Toolbox(
+            self._tools, settings.permission, workspace, loader.keep_images, around
+        ), setup
+
+    def _system(self) -> str:
+        settings, system = self._settings, self._settings.instructions
+        if system is None:
+            system = default_instructions(self._tools, settings.work_dir, settings.permission)
+        return "\n\n".join(
+            part for part in (system, self._guidance.text()) if part and part.strip()
+        )
+
+    def _interposed(self, workspace: Workspace) -> tuple[Respond, Screen | None, Around | None]:
+        """The hooks go outside the tracing, so that a span is of the call that was really made."""
+        respond: Respond = attempt.respond
+        around: Around | None = None
+        if tracer := self._host.tracer:
+            traced, around = partial(tracer._model, self._id), partial(tracer._tool, self._id)
+            respond = lambda model, *rest: attempt.respond(traced(model), *rest)  # noqa: E731
+        if not (hooks := self._host.hooks + self._settings.hooks):
+            return respond, None, around
+        hooked = Hooked(hooks, workspace, respond, around)
+        return hooked.respond, hooked.screen if hooked.has("before_tool") else None, hooked.around

@@ -1,0 +1,116 @@
+"""Hooks: the host's say before and after each model call and tool call."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from attrs import field, frozen
+from attrs.validators import instance_of, is_callable, optional
+
+from callboard.messages.conversation import Message, ModelInfo, Purpose, ToolCall, ToolSpec
+from callboard.messages.plain import JsonObject
+from callboard.messages.values import StopReason, Usage
+
+if TYPE_CHECKING:
+    from callboard._session import Session
+
+__all__ = [
+    "AfterModel",
+    "AfterTool",
+    "Allow",
+    "Ask",
+    "BeforeModel",
+    "BeforeTool",
+    "Decision",
+    "Deny",
+    "Hook",
+    "Rewrite",
+]
+
+
+@frozen
+class Allow:
+    """Go on. Before a tool, it also stands for the approval that `permission="ask"` wants."""
+
+
+@frozen
+class Deny:
+    reason: str = field(default="", validator=instance_of(str))
+
+
+@frozen
+class Ask:
+    """Go on only if the user approves."""
+
+    reason: str = field(default="", validator=instance_of(str))
+
+
+@frozen(kw_only=True)
+class Rewrite:
+    """Go on with these in place of the fields of the same names."""
+
+    system: str | None = field(default=None, validator=optional(instance_of(str)))
+    messages: Sequence[Message] | None = None
+    text: str | None = field(default=None, validator=optional(instance_of(str)))
+    input: JsonObject | None = None
+    output: str | None = field(default=None, validator=optional(instance_of(str)))
+
+
+Decision = Allow | Deny | Ask | Rewrite | None
+_Decides = Decision | Awaitable[Decision]
+
+
+@frozen(kw_only=True)
+class _Call:
+    session: Session
+    deps: Any = field(repr=False)
+
+
+@frozen(kw_only=True)
+class BeforeModel(_Call):
+    model: ModelInfo
+    purpose: Purpose
+    system: str | None
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec]
+
+
+@frozen(kw_only=True)
+class AfterModel(_Call):
+    model: ModelInfo
+    purpose: Purpose
+    text: str
+    calls: Sequence[ToolCall]
+    usage: Usage
+
+
+@frozen(kw_only=True)
+class BeforeTool(_Call):
+    call_id: str
+    name: str
+    input: JsonObject
+
+
+@frozen(kw_only=True)
+class AfterTool(_Call):
+    call_id: str
+    name: str
+    input: JsonObject
+    output: str
+    stop_reason: StopReason
+
+
+_FUNCTION = optional(is_callable())
+
+
+@frozen(kw_only=True)
+class Hook:
+    """Each function is sync or async, and returns a decision, or None if it has no view."""
+
+    before_model: Callable[[BeforeModel], _Decides] | None = field(
+        default=None, validator=_FUNCTION
+    )
+    after_model: Callable[[AfterModel], _Decides] | None = field(default=None, validator=_FUNCTION)
+    before_tool: Callable[[BeforeTool], _Decides] | None = field(default=None, validator=_FUNCTION)
+    after_tool: Callable[[AfterTool], _Decides] | None = field(default=None, validator=_FUNCTION)

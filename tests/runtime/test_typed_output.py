@@ -1,0 +1,120 @@
+import dataclasses
+import subprocess
+import sys
+
+import attrs
+import pydantic
+import pytest
+
+from callboard import Limits
+from callboard.testing import Reply, call
+from tests.support import cut_log_after, echo, fails, log_of, never, payloads, prompts, types
+
+
+@attrs.frozen
+class AttrsCity:
+    name: str
+    people: int = attrs.field(validator=attrs.validators.gt(0))
+
+
+@dataclasses.dataclass
+class PlainCity:
+    name: str
+    people: int
+
+    def __post_init__(self):
+        if self.people <= 0:
+            raise ValueError("people must be > 0")
+
+
+class ModelCity(pydantic.BaseModel):
+    name: str
+    people: int = pydantic.Field(gt=0)
+
+
+GOOD = '{"name": "Oslo", "people": 7}'
+KINDS = [AttrsCity, PlainCity, ModelCity]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_invalid_output_is_sent_back_within_the_turn(scripted, kind):
+    steps = call("echo", text="x"), "It is Oslo.", '{"name": "Oslo", "people": 0}', GOOD
+    session, model = await scripted(*steps, tools=[echo])
+    outcome = await session.run("Which city?", output_type=kind)
+    assert outcome.output == kind(name="Oslo", people=7)
+    asked, prose, zero = prompts(model.requests[-1])
+    assert '"people"' in asked
+    assert "not one JSON value" in prose
+    assert "people" in zero.partition("\n")[0]
+    assert types(await session.history()).count("turn.ended") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "value"),
+    [
+        (list[AttrsCity], f"Here [1]:\n```json\n[{GOOD}]\n```\nEnjoy!", [AttrsCity("Oslo", 7)]),
+        (PlainCity, f"Sure: {GOOD}.", PlainCity("Oslo", 7)),
+        (int, " 7\r\n", 7),
+        (bool, "false", False),
+        (int | None, "null", None),
+        (str, '"a \\ud800"', "a \ufffd"),
+    ],
+)
+async def test_the_value_is_found_as_models_write_it(scripted, kind, reply, value):
+    session, _ = await scripted(reply)
+    assert (await session.run("go", output_type=kind)).output == value
+
+
+async def test_retries_are_bounded_and_the_next_turn_is_plain(scripted):
+    session, model = await scripted(default="{}", limits=Limits(max_output_retries=1))
+    with fails("output.invalid", "2 tries.*name"):
+        await session.run("go", output_type=ModelCity)
+    assert len(model.requests) == 2
+    outcome = await session.run("again")
+    assert (outcome.text, outcome.output) == ("{}", None)
+
+
+async def test_a_turn_that_a_crash_cut_is_held_to_the_logged_schema(scripted, host, home):
+    session, model = await scripted(GOOD, '{"name": 5, "people": 7}', GOOD)
+    await session.run("go", output_type=ModelCity, prompt_id="p")
+    await session.close()
+    cut_log_after(log_of(home), "message.append")
+    session = await (await host(model)).resume_session("s", continue_turn=True)
+    assert (await session.outcome("p")).output == {"name": "Oslo", "people": 7}
+    assert "$.name" in payloads(await session.history(), "output.rejected")[0].reason
+    assert (await session.run("go", output_type=ModelCity, prompt_id="p")).output.people == 7
+    with fails("output.invalid"):
+        await session.run("go", output_type=int, prompt_id="p")
+
+
+async def test_an_interrupted_turn_has_no_output(scripted):
+    async def interrupting(request):
+        await session.interrupt()
+        return Reply(GOOD, hold=never())
+
+    session, _ = await scripted(interrupting)
+    outcome = await session.run("go", output_type=ModelCity)
+    assert (outcome.kind, outcome.output) == ("interrupted", None)
+
+
+async def test_an_unusable_type_is_refused_before_anything_is_logged(scripted):
+    session, _ = await scripted()
+    with fails("argument.invalid", "output_type"):
+        await session.run("go", output_type=subprocess.Popen)
+    with fails("argument.invalid", "steer"):
+        await session.run("go", output_type=int, mode="steer")
+    assert types(await session.history()) == ["session.created"]
+
+
+def test_a_type_checker_knows_the_output_and_the_deps(work):
+    (work / "user.py").write_text("""
+from typing import assert_type
+from callboard import Session, ToolContext
+
+async def use(session: Session, context: ToolContext[bytes]) -> None:
+    assert_type((await session.run("go", output_type=list[int])).output, list[int] | None)
+    assert_type(context.deps, bytes)
+""")
+    command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
