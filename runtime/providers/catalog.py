@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import logging
 from collections.abc import Container, Mapping
+from contextlib import AsyncExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from callboard._threads import Threads
 from callboard.actors.ports import Model
 from callboard.messages.conversation import ModelInfo
 from callboard.messages.errors import CallboardError
+from callboard.providers import pydantic_names
 from callboard.providers.config import Config, Endpoint
 from callboard.providers.credentials import Credentials
 from callboard.providers.embedded import PROVIDER, EmbeddedServers
@@ -33,6 +35,7 @@ class Catalog:
         self._transport: Transport | None = None
         self._embedded = EmbeddedServers()
         self._reads = FreshReads(threads)
+        self._adapted = pydantic_names.Adapted(self._reads)
         self._warned: set[str] = set()
         self._latest: Config | None = None
 
@@ -72,6 +75,8 @@ class Catalog:
                 )
         elif name and name.startswith(f"{PROVIDER}/"):
             endpoint = await self._embedded.serve(name.removeprefix(f"{PROVIDER}/"))
+        elif name and name.startswith(pydantic_names.PREFIX):
+            return await self._adapted.resolve(name, api_keys, headers or {})
         else:
             raise self._unknown(name, config)
         await self._credentials.of(endpoint)
@@ -84,8 +89,12 @@ class Catalog:
         return HttpModel(endpoint, self._credentials, self._transport)
 
     async def require_known(self, name: str) -> None:
-        if not (config := await self.config()).find(name):
-            raise self._unknown(name, config)
+        """For a name from a client, which must not reach whatever keys the host's SDKs find."""
+        if (config := await self.config()).find(name):
+            return
+        if name.startswith(pydantic_names.PREFIX):
+            raise CallboardError("auth.forbidden", "Only the host can choose a pydantic-ai model.")
+        raise self._unknown(name, config)
 
     async def config(self) -> Config:
         """The configuration as it is on disk now."""
@@ -102,13 +111,14 @@ class Catalog:
     def refresh(self) -> None:
         """Run each `!command` again when it is next needed."""
         self._credentials.forget()
+        self._adapted.forget()
 
     async def close(self) -> None:
-        try:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._embedded.close)
+            stack.push_async_callback(self._adapted.close)
             if self._transport:
                 await self._transport.close()
-        finally:
-            await self._embedded.close()
 
     def _usable(self, config: Config, own_keys: Container[str] = ()) -> list[Endpoint]:
         return [

@@ -41,11 +41,15 @@ def from_response(status: int, headers: Mapping[str, str], body: bytes) -> Model
     detail: Any = body.decode(errors="replace")
     with suppress(ValueError, RecursionError):
         detail = sse.parse(body)
+    return from_body(status, f"HTTP {status}", detail, _retry_after(headers))
+
+
+def from_body(status: int, heading: str, detail: Any, retry_after: float | None) -> ModelError:
     if isinstance(detail, list) and detail:
         detail = detail[0]
     if isinstance(detail, dict):
         detail = detail.get("error") or detail
-    return _classify(status, f"HTTP {status}", detail, _retry_after(headers))
+    return _classify(status, heading, detail, retry_after)
 
 
 def from_stream(error: Any) -> ModelError:
