@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import secrets
 import shutil
 import tempfile
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+
+import platformdirs
 
 from callboard._settings import Settings, StrPath, checked, existing_folder
 from callboard._threads import Threads
@@ -21,8 +24,10 @@ from callboard.messages.plain import JsonObject, plain
 from callboard.messages.values import ToolResult
 from callboard.tools.coding import coding_tools
 from callboard.tools.context import Workspace
+from callboard.tools.files import ConfinedWorkspace
 from callboard.tools.function import ToolLike
 from callboard.tools.launcher import LocalLauncher
+from callboard.tools.launching import Confinement, Launcher
 from callboard.tools.toolbox import Toolbox
 from callboard.tools.watchdog import Watchdog
 
@@ -45,8 +50,10 @@ class Environment:
         tools: Iterable[ToolLike] | None = None,
         env: Mapping[str, str] | None = None,
         deps: object = None,
+        launcher: Launcher | None = None,
     ) -> None:
         given = {"tools": coding_tools() if tools is None else tools, "env": env, "deps": deps}
+        given["launcher"] = launcher
         self._settings = Settings(work_dir=existing_folder(work_dir), **checked(given))
         self._watchdog = Watchdog()
         self._workspace: Workspace | None = None
@@ -81,8 +88,14 @@ class Environment:
     def _start(self) -> Workspace:
         settings, threads = self._settings, Threads()
         output_dir = Path(tempfile.mkdtemp(prefix="callboard-"))
-        launcher = LocalLauncher(output_dir, threads, self._watchdog)
-        return Workspace(
+        confinement = None
+        if settings.launcher is not None:
+            home = Path(os.environ.get("CALLBOARD_HOME") or platformdirs.user_data_dir("callboard"))
+            home = home.expanduser().absolute()
+            confinement = Confinement(settings.launcher, settings.work_dir, home)
+        launcher = LocalLauncher(output_dir, threads, self._watchdog, confinement)
+        return ConfinedWorkspace(
+            confinement=confinement,
             work_dir=settings.work_dir,
             output_dir=output_dir,
             env=settings.env,

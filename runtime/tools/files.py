@@ -5,15 +5,34 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from attrs import define
+
 from callboard.messages.values import ToolResult
 from callboard.tools import images, search, text_file
-from callboard.tools.context import ToolContext, ToolFailure
+from callboard.tools.context import ToolContext, ToolFailure, Workspace
+from callboard.tools.launching import Confinement
 
 R = TypeVar("R")
 
 MAX_READ_LINES = 2_000
 MAX_READ_CHARS = 50_000
 MAX_LINE_CHARS = 2_000
+
+
+@define(kw_only=True, slots=False)
+class ConfinedWorkspace(Workspace):
+    """For an Environment, which has no session to tell of its launcher."""
+
+    confinement: Confinement | None
+
+
+def _confinement(workspace: Workspace) -> Confinement | None:
+    if isinstance(workspace, ConfinedWorkspace):
+        return workspace.confinement
+    assert workspace.session
+    loader = workspace.session()._loader
+    launcher = loader.settings.launcher
+    return None if launcher is None else Confinement(launcher, workspace.work_dir, loader.host.home)
 
 
 class FileTools:
@@ -80,39 +99,56 @@ class FileTools:
 
         What .gitignore names is left out.
         """
-        work_dir = context._workspace.work_dir
-        return await self._at(
-            context, path or ".", lambda top: search.glob(work_dir, top, pattern), reading=True
-        )
+        return await self._search(context, search.glob, pattern, path or ".")
 
     async def grep(self, context: ToolContext, pattern: str, path: str | None = None) -> str:
         """Find the lines that match a regular expression, in a file or under a folder.
 
         Start the pattern with (?i) to ignore case. What .gitignore names is left out.
         """
-        work_dir = context._workspace.work_dir
-        return await self._at(
-            context, path or ".", lambda top: search.grep(work_dir, top, pattern), reading=True
-        )
+        return await self._search(context, search.grep, pattern, path or ".")
+
+    async def _search(
+        self, context: ToolContext, find: Callable[[Path, Path, str], str], pattern: str, name: str
+    ) -> str:
+        confinement = _confinement(context._workspace)
+
+        def run(top: Path) -> str:
+            if confinement and any(path.is_relative_to(top) for path in confinement.hidden):
+                raise ToolFailure(
+                    f"{name} holds files that the sandbox hides; name a folder inside it, "
+                    "or search with a command"
+                )
+            return find(context._workspace.work_dir, top, pattern)
+
+        return await self._at(context, name, run, reading=True)
 
     async def _at(
         self, context: ToolContext, name: str, run: Callable[[Path], R], *, reading: bool = False
     ) -> R:
         """Resolve `name`, check that it is in bounds, and call `run` with it, off the loop."""
         workspace = context._workspace
-        roots = [workspace.work_dir, *self._allowed]
-        if reading:
-            skills = workspace.guidance.skills.values()
-            roots += (workspace.output_dir, *(skill.path.parent for skill in skills))
+        confinement = _confinement(workspace)
 
         def confined() -> R:
+            # Those that were real paths at the load are not resolved again: a command may have
+            # put a link in their place.
+            roots = [workspace.work_dir, *(path.resolve() for path in self._allowed)]
+            if not confinement:
+                roots.append(workspace.work_dir.resolve())
+            if reading:
+                skills = workspace.guidance.skills.values()
+                roots += (workspace.output_dir.resolve(), *(skill.path.parent for skill in skills))
             path = (workspace.work_dir / os.path.expanduser(name)).resolve()
             if reading and path.match("sessions/*/output/proc-*.log"):
                 path = (
                     workspace.output_dir.resolve() / path.name
                 )  # a fork's history names its source's
-            if not any(path.is_relative_to(root.resolve()) for root in roots):
+            hidden = confinement.hidden if confinement else []
+            if not any(map(path.is_relative_to, roots)):
                 raise ToolFailure(f"{name} is outside the work folder, {workspace.work_dir}")
+            if hidden and max(filter(path.is_relative_to, (*roots, *hidden))) in hidden:
+                raise ToolFailure(f"{name} is hidden by the sandbox")
             try:
                 return run(path)
             except OSError as error:

@@ -15,12 +15,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
+from attrs import evolve
 
 from callboard._threads import Threads
 from callboard.actors.process_session import KILL_GRACE
 from callboard.messages.commands import Command
 from callboard.messages.errors import CallboardError, out_of_descriptors
-from callboard.tools.launching import Confinement
+from callboard.tools.launching import Confinement, outer_environment, unavailable
 from callboard.tools.reaper import signal_sessions
 from callboard.tools.spool import Spool
 from callboard.tools.watchdog import Watchdog, exit_descriptor, out_of_reach, shell
@@ -48,7 +49,10 @@ class LocalLauncher:
     def launch(self, process_id: str, command: Command) -> LocalProcess:
         try:
             spool, argv = Spool(self._output_dir, process_id), [shell(), "-c", command.line]
-            argv = self._confinement.wrap(argv, command) if self._confinement else argv
+            if self._confinement:
+                _require_outside(Path(argv[0]), self._confinement.work_dir)
+                argv = self._confinement.wrap(argv, command)
+                command = evolve(command, env=outer_environment(command.env))
             return LocalProcess(argv, command, spool, self._threads, self._watchdog)
         except (OSError, ValueError) as error:
             why = out_of_descriptors(error) or error
@@ -176,6 +180,14 @@ class LocalProcess:
         self._loop.remove_writer(self._stdin)
         self._loop.remove_reader(self._stdout)
         self._loop.remove_reader(self._exit)
+
+
+def _require_outside(shell: Path, work_dir: Path) -> None:
+    """The watchdog starts this shell ahead of the launcher."""
+    if not shell.is_absolute() or shell.parent.resolve().is_relative_to(work_dir):
+        raise unavailable(
+            f"The host's PATH leads to {shell}, which commands can change. Remove it."
+        )
 
 
 def _pipes(theirs: ExitStack, ours: ExitStack) -> tuple[int, int, int, int]:
