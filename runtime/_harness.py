@@ -40,6 +40,8 @@ from callboard.actors.mailbox import Address, Dispatcher, Nobody, to_completion
 from callboard.actors.ports import Listing, Model, Page, Summarizer
 from callboard.actors.supervisor import Opened, Peek
 from callboard.hooks import Hook
+from callboard.mcp.config import McpServers
+from callboard.mcp.hub import Hub
 from callboard.messages.codec import PAYLOADS
 from callboard.messages.commands import AuthChecked, Close, GetStatus
 from callboard.messages.conversation import ModelInfo
@@ -85,6 +87,7 @@ class Harness:
         deps: object = None,
         hooks: Sequence[Hook] = (),
         launcher: Launcher | None = None,
+        mcp_servers: McpServers | None = None,
         turn_budget: Budget | None = None,
         session_budget: Budget | None = None,
         configure: Configure | None = None,
@@ -123,7 +126,9 @@ class Harness:
             home_dir or os.environ.get("CALLBOARD_HOME") or platformdirs.user_data_dir("callboard")
         )
         self.home_dir = Path(home).expanduser().absolute()
-        threads = Threads()
+        threads, watchdog = Threads(), Watchdog()
+        reads = FreshReads(threads)
+        servers = checked({"mcp_servers": mcp_servers}).get("mcp_servers", {})
         self._host = Host(
             home=self.home_dir,
             defaults=Settings(**checked(given)),
@@ -133,8 +138,9 @@ class Harness:
             store=FileStore(self.home_dir / "sessions", threads, fsync=durability == "fsync"),
             catalog=Catalog(self.home_dir, threads),
             threads=threads,
-            reads=FreshReads(threads),
-            watchdog=Watchdog(),
+            reads=reads,
+            watchdog=watchdog,
+            mcp=Hub(self.home_dir, servers, reads, watchdog),
             capacity=Capacity(host_limits or HostLimits()),
         )
         self._directory = Directory(self._host)

@@ -13,6 +13,7 @@ from callboard._tracer import Tracer
 from callboard.actors.capacity import Capacity
 from callboard.actors.ports import LogStore, Resource
 from callboard.hooks import Hook
+from callboard.mcp.hub import Hub
 from callboard.providers.catalog import Catalog
 from callboard.tools.watchdog import Watchdog
 
@@ -29,12 +30,13 @@ class Host:
     threads: Threads
     reads: FreshReads
     watchdog: Watchdog
+    mcp: Hub
     capacity: Capacity
 
     @property
     def resources(self) -> list[Resource]:
         """They are closed in reverse."""
-        return [self.threads, self.store, self.catalog, self.watchdog]
+        return [self.threads, self.store, self.catalog, self.watchdog, self.mcp]
 
     def output_dir(self, session_id: str) -> Path:
         return self.home / "sessions" / session_id / "output"

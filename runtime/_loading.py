@@ -7,7 +7,8 @@ import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,6 +24,8 @@ from callboard.actors.outbox import Outbox
 from callboard.actors.ports import Model, OpenLog
 from callboard.actors.session_messages import Loaded
 from callboard.actors.supervisor import Opened
+from callboard.mcp import grants
+from callboard.mcp.config import Server
 from callboard.messages import codec, events
 from callboard.messages.errors import CallboardError, session_closed
 from callboard.messages.events import Event, Payload
@@ -30,6 +33,7 @@ from callboard.messages.plain import JsonObject, clean, plain
 from callboard.messages.values import Image
 from callboard.storage.jsonl import not_found
 from callboard.tools import guidance, images
+from callboard.tools.function import Tool
 from callboard.tools.guidance import Guidance
 
 if TYPE_CHECKING:
@@ -79,9 +83,10 @@ class Loader:
     async def create(self, metadata: JsonObject) -> Loaded:
         folder = self.overrides.get("work_dir") or await self.host.reads.run(existing_folder, ".")
         supplied = await self._supplied(metadata)
-        self.settings = settings = evolve(
-            self.host.defaults, **{**supplied, **self.overrides, "work_dir": folder}
-        )
+        supplied["mcp_servers"] = await self._first_grants(supplied.get("mcp_servers", {}))
+        base = evolve(self.host.defaults, **supplied, work_dir=folder)
+        self.settings = settings = base.overridden(self.overrides)
+        servers = await self._servers()
         created = events.SessionCreated(
             format=codec.FORMAT,
             work_dir=str(folder),
@@ -104,7 +109,9 @@ class Loader:
         ledger, history, self._born = Ledger(self.session_id), History(), event.ts
         ledger.apply(event)
         history.apply(None, created)
-        return evolve(self._wire(opened, ledger, history, found), unpublished=[event])
+        async with self._or_unseated(opened):
+            loaded = await self._wire(opened, ledger, history, found, servers)
+        return evolve(loaded, unpublished=[event])
 
     async def resume(
         self,
@@ -131,29 +138,25 @@ class Loader:
                 unpublished.append(event)
 
         opened = await self._seated(self.host.store.open, fold)
-        try:
+        async with self._or_unseated(opened):
             logged = ledger.settings
             if logged.work_dir == "." and "work_dir" not in self.overrides:
                 text = f"Damage took the settings of session {self.session_id}. Give its work_dir."
                 raise CallboardError("session.invalid_work_dir", text)
             reloaded = self.host.defaults.reloaded(logged, await self._supplied(logged.metadata))
-            self.settings = evolve(reloaded, **self.overrides)
+            self.settings = reloaded.overridden(self.overrides)
             found = await self.read_guidance()
             if "tools" not in self.overrides and (lost := set(logged.tools) - set(reloaded.tools)):
                 names = ", ".join(sorted(lost))
                 logger.warning("Session %s resumes without its tools %s", self.session_id, names)
             return evolve(
-                self._wire(opened, ledger, history, found),
+                await self._wire(opened, ledger, history, found, await self._servers()),
                 changes=self._changes(logged),
                 continue_turn=continue_turn,
                 abandon=ledger.serves_parent,
                 failure=failure,
                 unpublished=unpublished or ([opened.repair] if opened.repair else ()),
             )
-        except BaseException:
-            self.host.capacity.leave_seat()
-            await opened.log.close()
-            raise
 
     async def create_or_resume(self, metadata: JsonObject) -> Loaded:
         try:
@@ -170,6 +173,31 @@ class Loader:
         except BaseException:
             self.host.capacity.leave_seat()
             raise
+
+    @asynccontextmanager
+    async def _or_unseated(self, opened: OpenLog) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.host.capacity.leave_seat()
+            await opened.log.close()
+            raise
+
+    async def _first_grants(self, supplied: Mapping[str, grants.Grant]) -> dict[str, grants.Grant]:
+        """A subagent has its parent's MCP servers, or none if it has other tools."""
+        if self.parent is None:
+            return {**dict.fromkeys(await self.host.mcp.servers(), True), **supplied}
+        parent = self.directory._handles.get(self.parent)
+        if parent is None or parent._loader.settings.tools is not self.overrides["tools"]:
+            self.overrides = {**self.overrides, "mcp_servers": {}}
+        return {}
+
+    async def _servers(self) -> dict[str, Server]:
+        if not (granted := self.settings.mcp_servers):
+            return {}
+        if lost := ", ".join(grants.lost(granted, await self.host.mcp.servers())):
+            logger.warning("Session %s is without its MCP servers %s", self.session_id, lost)
+        return await self.host.mcp.wanted(granted)
 
     async def _supplied(self, metadata: JsonObject) -> dict[str, Any]:
         configure = self.host.configure
@@ -231,13 +259,21 @@ class Loader:
         wanted = self.host.home, settings.work_dir, settings.agents_md, settings.skills
         return await self.host.reads.run(_guidance, *wanted)
 
-    def _wire(
-        self, opened: OpenLog, ledger: Ledger, history: History, guidance: Guidance
+    async def _wire(
+        self,
+        opened: OpenLog,
+        ledger: Ledger,
+        history: History,
+        guidance: Guidance,
+        servers: Mapping[str, Server],
     ) -> Loaded:
         self.metadata, self.depth = plain(ledger.settings.metadata), ledger.settings.depth
         for problem in guidance.problems:
             logger.warning("%s", problem)
-        wiring = Wiring(self, guidance)
+        served: list[dict[str, Tool]] = []
+        if servers:
+            opened, served = await self.host.mcp.attach(servers, self.settings.work_dir, opened)
+        wiring = Wiring(self, guidance, served)
         return Loaded(
             opened=opened,
             store=self.host.store,

@@ -12,6 +12,8 @@ from attrs import evolve, field, frozen
 
 from callboard.actors.ports import Model, Summarizer
 from callboard.hooks import Deny, Hook
+from callboard.mcp import grants
+from callboard.mcp.config import McpServers, from_mapping
 from callboard.messages import events
 from callboard.messages.conversation import ModelInfo
 from callboard.messages.errors import CallboardError, invalid_argument
@@ -52,6 +54,7 @@ class Overrides(TypedDict, total=False):
     deps: object
     hooks: Sequence[Hook] | None
     launcher: Launcher | None
+    mcp_servers: McpServers | None
     turn_budget: Budget | None
     session_budget: Budget | None
 
@@ -77,6 +80,7 @@ class Settings:
     deps: object = field(default=None, repr=False)
     hooks: tuple[Hook, ...] = ()  # a session's own, which run after the Harness's
     launcher: Launcher | None = None
+    mcp_servers: Mapping[str, grants.Grant] = field(factory=dict)
     turn_budget: Budget | None = None
     session_budget: Budget | None = None
 
@@ -91,7 +95,17 @@ class Settings:
 
     @property
     def guards(self) -> tuple[str, ...]:
-        return ("hooks",) * bool(self.hooks) + ("launcher",) * (self.launcher is not None)
+        own = ("hooks",) * bool(self.hooks) + ("launcher",) * (self.launcher is not None)
+        return own + grants.guards(self.mcp_servers)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> Settings:
+        """Each replaces a setting, but MCP servers are replaced one by one."""
+        if servers := self.mcp_servers:
+            overrides = {
+                **overrides,
+                "mcp_servers": {**servers, **overrides.get("mcp_servers", {})},
+            }
+        return evolve(self, **overrides)
 
     def reloaded(self, logged: events.SessionCreated, supplied: Mapping[str, Any]) -> Settings:
         """The log decides. These settings and `supplied` give what a log cannot hold."""
@@ -105,6 +119,7 @@ class Settings:
             instructions=logged.instructions,
             hooks=host.hooks or (_MISSING_HOOK,) * ("hooks" in logged.guards),
             launcher=host.launcher or (Missing() if "launcher" in logged.guards else None),
+            mcp_servers=grants.reloaded(logged.guards, host.mcp_servers),
             turn_budget=logged.turn_budget or host.turn_budget,
             session_budget=logged.session_budget or host.session_budget,
             api_keys={**dict.fromkeys(logged.own_keys, ""), **host.api_keys},  # "" bars the host's
@@ -115,12 +130,15 @@ class Settings:
 
     def conflicts(self, overrides: Mapping[str, Any]) -> list[str]:
         def comparable(name: str, value: Any) -> object:
+            if name == "mcp_servers":
+                return {server: grant for server, grant in value.items() if grant}
             return set(value) if name == "tools" else name_of(value) if name == "model" else value
 
+        wanted = self.overridden(overrides)
         return [
             name
-            for name, value in overrides.items()
-            if not same(comparable(name, value), comparable(name, getattr(self, name)))
+            for name in overrides
+            if not same(*(comparable(name, getattr(each, name)) for each in (wanted, self)))
         ]
 
 
@@ -162,6 +180,8 @@ def checked(overrides: Mapping[str, Any]) -> dict[str, Any]:
                 fields[name] = dict(value)
             case "headers", Mapping() if all(map(_is_text_map, value.values())):
                 fields[name] = {provider: dict(headers) for provider, headers in value.items()}
+            case "mcp_servers", Mapping():
+                fields[name] = from_mapping(value) if value else {}
             case "summarizer", _ if callable(value):
                 pass
             case "hooks", list() | tuple() if all(isinstance(hook, Hook) for hook in value):
@@ -189,6 +209,7 @@ _EXPECTED = {
     "summarizer": "an async function",
     "hooks": "a list of callboard.hooks.Hook",
     "launcher": "an object with a `wrap` method",
+    "mcp_servers": "a mapping of names to servers",
     "turn_budget": "a Budget",
     "session_budget": "a Budget",
 }

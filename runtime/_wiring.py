@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,7 @@ from callboard.actors.ports import Respond, Screen, Setup
 from callboard.actors.process_table import TableMessage
 from callboard.tools.coding import default_instructions
 from callboard.tools.context import Workspace
+from callboard.tools.function import Tool
 from callboard.tools.guidance import Guidance
 from callboard.tools.launcher import LocalLauncher
 from callboard.tools.launching import Confinement
@@ -23,13 +26,17 @@ if TYPE_CHECKING:
 
 
 class Wiring:
-    def __init__(self, loader: Loader, guidance: Guidance) -> None:
+    def __init__(
+        self, loader: Loader, guidance: Guidance, served: Sequence[dict[str, Tool]]
+    ) -> None:
         self._loader, self._guidance = loader, guidance
         self._id, self._host, self._settings = loader.session_id, loader.host, loader.settings
         self._output_dir = loader.host.output_dir(self._id)
         self._tools = loader.settings.tools
         if guidance.offered:
             self._tools = {skill_tool().name: skill_tool(), **self._tools}
+        if served:  # MCP servers' tools, which can change while the session is loaded
+            self._tools = ChainMap(dict(self._tools), *served)
 
     def launcher(self) -> LocalLauncher:
         host, own = self._host, self._settings.launcher

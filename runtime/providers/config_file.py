@@ -41,16 +41,21 @@ def load(path: Path, shape: type[T]) -> T:
     for ignored in (_COMMENT, _TRAILING_COMMA):  # blanked, not cut, so that places stay true
         text = ignored.sub(lambda match: match[1] or re.sub(r".", " ", match[0]), text)
     try:
-        data = json.loads(text if text.strip() else "{}")
-        return _converter().structure(plain(data), shape)
+        return structure(json.loads(text if text.strip() else "{}"), shape)
     except json.JSONDecodeError as error:
         raise invalid(path, f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise invalid(path, str(error)) from None
+
+
+def structure(data: object, shape: type[T]) -> T:
+    """Raises a ValueError that names the places of the first faults."""
+    try:
+        return _converter().structure(plain(data), shape)
     except (cattrs.BaseValidationError, ValueError, RecursionError) as error:
         faults = cattrs.transform_error(error, format_exception=_explain)
         places = (re.sub(r"^(.*) @ \$\.?(.*)$", r"\2: \1", fault) for fault in faults[:5])
-        raise invalid(
-            path, "; ".join(_camel(place).removeprefix(": ") for place in places)
-        ) from None
+        raise ValueError("; ".join(_camel(place).removeprefix(": ") for place in places)) from None
 
 
 def invalid(path: Path, why: str) -> CallboardError:

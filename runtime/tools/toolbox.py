@@ -10,6 +10,7 @@ from attrs import evolve
 
 from callboard.actors.clip import clipped
 from callboard.actors.ports import Report, Verdict
+from callboard.messages.conversation import ToolSpec
 from callboard.messages.errors import CallboardError, describe
 from callboard.messages.events import ToolCompleted, ToolRequested
 from callboard.messages.plain import JsonObject, clean
@@ -40,7 +41,13 @@ class Toolbox:
         self._workspace = workspace
         self._keep = keep_images
         self._around = around
-        self.specs = tuple(tool.spec for tool in offered(tools, permission))
+        self._specs: tuple[ToolSpec, ...] | None = None
+
+    @property
+    def specs(self) -> tuple[ToolSpec, ...]:
+        if self._specs is None or type(self._tools) is not dict:  # a view, whose tools come and go
+            self._specs = tuple(tool.spec for tool in offered(self._tools, self._permission))
+        return self._specs
 
     def verdict(self, call: ToolRequested) -> Verdict:
         tool = self._tools.get(call.tool_name)

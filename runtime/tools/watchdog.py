@@ -22,7 +22,7 @@ from typing import Any
 from callboard.messages.errors import harness_closed
 from callboard.tools import reaper
 
-REGISTER = 'echo "+$$" >&2 && exec "$@" 2>&1'
+REGISTER = 'echo "+$$" >&2 && exec "$@" 2>'
 SYS_PIDFD_OPEN = 434  # some builds of Python have no os.pidfd_open
 
 logger = logging.getLogger("callboard")
@@ -40,10 +40,15 @@ class Watchdog:
         self._running: ExitStack | None = None
         self._closed = False
 
-    def start(self, argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
-        """Start a program in a POSIX session of its own, with its errors joined to its output."""
+    def start(
+        self, argv: Sequence[str], *, errors: int | None = None, **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Start a program in its own POSIX session. Its stderr is `errors`, or else its stdout."""
+        script = f"{REGISTER}&1"
+        if errors is not None:  # by its path, since dash takes no descriptor above 9
+            script, options["pass_fds"] = f"{REGISTER}/dev/fd/{errors}", [errors]
         child = subprocess.Popen(
-            ["sh", "-c", REGISTER, "sh", *argv],  # under this name, bash reads no start-up file
+            ["sh", "-c", script, "sh", *argv],  # under this name, bash reads no start-up file
             executable=shell(),
             stderr=self._input(),
             start_new_session=True,

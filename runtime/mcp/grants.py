@@ -1,0 +1,40 @@
+"""Which servers a session may use, and how its log remembers that among its `guards`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from callboard.mcp.config import Server
+
+# A server of its own, True for the Harness's, or False for none. A string is the guard of one
+# that it must do without for this load, and keeps its claim to.
+Grant = Server | bool | str
+
+_SHARED, _OWN = "mcp:", "mcp-own:"
+
+
+def guards(grants: Mapping[str, Grant]) -> tuple[str, ...]:
+    return tuple(
+        grant if isinstance(grant, str) else (_SHARED if grant is True else _OWN) + name
+        for name, grant in grants.items()
+        if grant
+    )
+
+
+def reloaded(logged: Iterable[str], supplied: Mapping[str, Grant]) -> dict[str, Grant]:
+    """Only the servers that it had, and never the Harness's in place of its own."""
+    grants: dict[str, Grant] = {}
+    for guard in logged:
+        if guard.startswith((_SHARED, _OWN)):
+            grant = supplied.get(name := guard.partition(":")[2], True)
+            allowed = isinstance(grant, Server) or (grant and guard.startswith(_SHARED))
+            grants[name] = grant if allowed else guard
+    return grants
+
+
+def lost(grants: Mapping[str, Grant], shared: Mapping[str, Server]) -> list[str]:
+    return [
+        name
+        for name, grant in grants.items()
+        if grant == _OWN + name or (grant is True and name not in shared)
+    ]

@@ -1,0 +1,130 @@
+"""The MCP connections of one Harness: those that its sessions share, and each session's own."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from attrs import evolve, frozen
+
+from callboard._fresh import FreshReads
+from callboard.actors.mailbox import Dispatcher, to_completion
+from callboard.actors.ports import Batch, Log, OpenLog
+from callboard.mcp import config
+from callboard.mcp.config import Server
+from callboard.mcp.grants import Grant
+from callboard.messages.commands import Close
+from callboard.messages.errors import CallboardError, describe, harness_closed
+from callboard.tools.function import Tool
+from callboard.tools.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from callboard.mcp.connection import Connection
+
+
+class Hub:
+    def __init__(
+        self, home: Path, given: Mapping[str, Server | bool], reads: FreshReads, watchdog: Watchdog
+    ) -> None:
+        self._home, self._given, self._reads, self._watchdog = home, given, reads, watchdog
+        self._servers: dict[str, Server] | None = None
+        self._shared: dict[str, Connection] = {}
+        self._open: set[Connection] = set()
+        self._imported = self._closed = False
+
+    async def servers(self) -> Mapping[str, Server]:
+        """The Harness's own, over those in mcp.json, which is read once."""
+        if self._servers is None:
+            found = await self._reads.run(config.from_file, self._home)
+            merged = found | {name: s for name, s in self._given.items() if s is not True}
+            self._servers = {name: s for name, s in merged.items() if isinstance(s, Server)}
+        return self._servers
+
+    async def wanted(self, grants: Mapping[str, Grant]) -> dict[str, Server]:
+        """The servers that these grants stand for. If there are any, the extra must be there."""
+        shared, wanted = await self.servers(), {}
+        for name, grant in grants.items():
+            if isinstance(grant, Server):
+                wanted[name] = evolve(grant, per_session=True)
+            elif grant is True and name in shared:
+                wanted[name] = shared[name]
+        if wanted and not self._imported:
+            await self._reads.run(_import)
+            self._imported = True
+        return wanted
+
+    async def attach(
+        self, servers: Mapping[str, Server], work_dir: Path, opened: OpenLog
+    ) -> tuple[OpenLog, list[dict[str, Tool]]]:
+        """Return a log whose close ends the session's own connections, and each server's tools.
+
+        Those change in place, as when a server that was down comes up.
+        """
+        from callboard.mcp.connection import AwaitTools
+
+        if self._closed:
+            raise harness_closed()
+        used = [self._connection(name, server, work_dir) for name, server in servers.items()]
+        own = [connection for connection in used if connection not in self._shared.values()]
+        try:
+            await asyncio.gather(*(connection.address.ask(AwaitTools) for connection in used))
+        except BaseException:
+            await to_completion(self.disconnect(own))
+            raise
+        log = _Tied(opened.log, self, own)
+        return evolve(opened, log=log), [connection.tools for connection in used]
+
+    async def disconnect(self, connections: Sequence[Connection]) -> None:
+        for closed in [connection.address.ask(Close, 0) for connection in connections]:
+            with suppress(CallboardError):  # another caller was first
+                await closed
+        self._open.difference_update(connections)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self.disconnect(list(self._open))
+
+    def _connection(self, name: str, server: Server, work_dir: Path) -> Connection:
+        from callboard.mcp.connection import Connection
+
+        if server.per_session:
+            server = evolve(server, cwd=str(work_dir / server.cwd))
+        elif name in self._shared:
+            return self._shared[name]
+        # Not the Guardian's dispatcher, whose children are cancelled before resources close.
+        connection = Connection(Dispatcher(), name, server, self._watchdog)
+        self._open.add(connection)
+        return connection if server.per_session else self._shared.setdefault(name, connection)
+
+
+@frozen
+class _Tied:
+    """However a session leaves memory, it closes its log and waits for that."""
+
+    log: Log
+    hub: Hub
+    connections: Sequence[Connection]
+
+    def append(self, batch: Batch) -> Awaitable[None]:
+        return self.log.append(batch)
+
+    async def close(self) -> None:
+        try:
+            await self.log.close()
+        finally:
+            await self.hub.disconnect(self.connections)
+
+
+def _import() -> None:
+    """This blocks, for about a second."""
+    try:
+        importlib.import_module("mcp.client.client")
+        importlib.import_module("callboard.mcp.connection")
+    except ImportError as error:
+        text = f"MCP servers need `pip install 'callboard[mcp]'` ({describe(error)})."
+        raise CallboardError("mcp.extra_missing", text) from None
+    importlib.import_module("callboard.mcp.http").prepare()

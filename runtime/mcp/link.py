@@ -1,0 +1,153 @@
+"""One client of the `mcp` package, from its connection to its end, with a deadline on each step."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+
+import anyio
+import mcp
+from mcp.client._transport import Transport
+
+from callboard.mcp import http
+from callboard.mcp.config import Server
+from callboard.mcp.stdio import Program
+from callboard.mcp.translation import spec_of
+from callboard.messages.conversation import ToolSpec
+from callboard.messages.errors import CallboardError, describe, out_of_descriptors
+from callboard.messages.plain import JsonObject
+from callboard.tools.context import ToolFailure
+from callboard.tools.watchdog import Watchdog
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_PAGES = 100
+MAX_TOOLS = 1_000
+CHECK_SECONDS = 5.0
+GOODBYE_SECONDS = 2.0
+
+
+class NotSent(ToolFailure):
+    """The server is known not to have taken the call."""
+
+
+class Link:
+    def __init__(self, name: str, server: Server, watchdog: Watchdog) -> None:
+        self._name, self._server, self._watchdog = name, server, watchdog
+        self._scope: anyio.CancelScope | None = None  # only a task can make one
+        self._client: mcp.Client | None = None
+        self._program: Program | None = None
+        self._leave = asyncio.Event()
+        self._calls = 0
+        self._retired = False
+
+    async def hold(self, on_tools: Callable[[Sequence[ToolSpec]], None]) -> None:
+        """The one task that enters and leaves the client's scopes."""
+        if self._leave.is_set():
+            return
+        with anyio.move_on_after(self._server.connect_seconds) as self._scope:
+            try:
+                await self._stay("auto", on_tools)
+            except* mcp.ConnectionClosedError:
+                if self._client or not self._program:
+                    raise
+                # Some older servers exit if the first request is not `initialize`.
+                await self._stay("legacy", on_tools)
+        if self._client is None:
+            raise TimeoutError(f"it did not answer in {self._server.connect_seconds:g} s")
+
+    async def check(self) -> list[ToolSpec]:
+        assert self._client
+        async with asyncio.timeout(min(CHECK_SECONDS, self._server.call_seconds)):
+            return await _tools(self._client)
+
+    async def call(
+        self, tool: str, arguments: JsonObject, publish: Callable[[str], None]
+    ) -> mcp.types.CallToolResult:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            count = f"{progress:g}" if total is None else f"{progress:g}/{total:g}"
+            publish(f"{message or count}\n")
+
+        if self._client is None or self._leave.is_set():
+            raise NotSent(f"MCP server {self._name} has gone. The call did not run.")
+        self._calls += 1
+        try:
+            async with asyncio.timeout(seconds := self._server.call_seconds):
+                return await self._client.call_tool(tool, dict(arguments), None, report)
+        except mcp.SessionNotFoundError:
+            raise NotSent(f"MCP server {self._name} forgets its sessions.") from None
+        except Exception as error:
+            late = isinstance(error, TimeoutError)
+            why = f"it did not answer in {seconds:g} s" if late else self._reason(error)
+            text = f"The call to MCP server {self._name} failed: {why}. It may have run."
+            raise ToolFailure(text) from None
+        finally:
+            self._calls -= 1
+            if self._retired:
+                self.retire()
+
+    def retire(self) -> None:
+        """Close once the calls in flight have ended: the server may only be busy with them."""
+        self._retired = True
+        if not self._calls:
+            self.close()
+
+    def close(self) -> None:
+        self._leave.set()
+        if self._scope and self._client is None:
+            self._scope.cancel()
+
+    def unavailable(self, error: BaseException | None) -> CallboardError:
+        text = f"MCP server {self._name} is not available: {self._reason(error)}."
+        if self._program and (errors := self._program.errors):
+            text += f" Its last output:\n{self._server.redact(errors)}"
+        return CallboardError("mcp.unavailable", text, retryable=True)
+
+    async def _stay(self, mode: str, on_tools: Callable[[Sequence[ToolSpec]], None]) -> None:
+        assert self._scope
+        transport: Transport
+        if self._server.command:
+            self._leave.clear()
+            self._program = Program(self._server, MAX_MESSAGE_BYTES, self._leave.set)
+            transport = self._program.run(self._watchdog)
+        else:
+            transport = http.transport(self._server, MAX_MESSAGE_BYTES)
+        client = mcp.Client(transport, mode=mode, cache=None, validate_tool_results=False)
+        async with client:
+            specs = await _tools(client)
+            self._client, self._scope.deadline = client, math.inf
+            on_tools(specs)
+            await self._leave.wait()
+            self._scope.deadline = anyio.current_time() + GOODBYE_SECONDS
+
+    def _reason(self, error: BaseException | None) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if error is None or isinstance(error, mcp.ConnectionClosedError):
+            if self._program:
+                return self._program.ending
+            error = (error and error.__cause__) or error
+        if error is None:
+            return "the connection closed"
+        error = out_of_descriptors(error) or error
+        worded = isinstance(error, mcp.MCPError | http.Refused | TimeoutError | CallboardError)
+        return self._server.redact(str(error) if worded else describe(error))[:2_000].rstrip(".")
+
+
+async def _tools(client: mcp.Client) -> list[ToolSpec]:
+    specs: list[ToolSpec] = []
+    cursor = None
+    for _ in range(MAX_PAGES):
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except mcp.MCPError as error:
+            if error.code == mcp.types.METHOD_NOT_FOUND and not client.server_capabilities.tools:
+                return []
+            raise
+        specs += map(spec_of, page.tools)
+        if len(specs) > MAX_TOOLS:
+            break
+        if not (cursor := page.next_cursor):
+            return specs
+    text = f"it lists more than {MAX_TOOLS:,} tools or {MAX_PAGES} pages"
+    raise CallboardError("mcp.unavailable", text)

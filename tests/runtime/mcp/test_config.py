@@ -1,0 +1,67 @@
+import json
+import sys
+
+import pytest
+
+from callboard import Harness
+from tests.support import fails
+
+
+async def test_the_homes_file_is_read_as_people_save_it(shop, host, model, home, work, monkeypatch):
+    monkeypatch.setenv("TOKEN", "t-1")
+    env = {"A": "${TOKEN}", "B": "${UNSET:-plain}", "C": "$TOKEN ${env:TOKEN}"}
+    servers = {
+        "shop": shop(env=env, autoApprove=["add"], timeout=60_000),
+        "web": shop("http", type="streamable-http", headers={"X-Key": "Bearer ${TOKEN}"}),
+        "off": {"type": "sse", "url": "${UNSET}", "disabled": True},
+        "barred": shop(),
+    }
+    text = "// mine\n" + json.dumps({"mcpServers": servers, "theme": 1}, indent=1)[:-2] + ",\n}"
+    (home / "mcp.json").write_text(text, "utf-8-sig", newline="\r\n")
+    for name in ("mcp.json", ".mcp.json"):
+        (work / name).write_text(json.dumps({"mcpServers": {"checkout": shop()}}))
+    monkeypatch.chdir(work)
+    session = await (await host(model, mcp_servers={"barred": False})).create_session()
+    assert await model.servers(session) == {"shop", "web"}
+    seen = await model.who(session)
+    assert [seen["env"][name] for name in "ABC"] == ["t-1", "plain", "$TOKEN t-1"]
+    assert seen["cwd"] == str(home.resolve())
+    assert (await model.who(session, "web"))["headers"]["x-key"] == "Bearer t-1"
+
+
+@pytest.mark.parametrize(
+    ("entry", "fault"),
+    [
+        ({}, "'s' needs either a command or a url"),
+        ("npx shop", "must be an object"),
+        ({"command": "x", "args": "-y"}, "args: must be a list"),
+        ({"command": "x", "callSeconds": 0}, "above 0"),
+        ({"url": "localhost/?key=secret"}, "starts with http"),
+        ({"url": "http://127.0.0.1/sse", "type": "sse"}, "'sse'"),
+        ({"url": "http://127.0.0.1", "headers": {"Key": "secret\nx"}}, "in its header Key"),
+    ],
+)
+async def test_a_bad_entry_is_named_without_its_secrets(entry, fault, host, home):
+    with fails("argument.invalid", fault) as given:
+        Harness(mcp_servers={"s": entry})
+    (home / "mcp.json").write_text(json.dumps({"mcpServers": {"s": entry}}))
+    with fails("config.invalid", f"mcp.json: .*{fault}") as read:
+        await (await host()).create_session()
+    assert "secret" not in f"{given.value} {read.value}"
+
+
+async def test_a_file_can_be_mended_while_the_host_runs(host, home):
+    harness = await host()
+    (home / "mcp.json").write_text('{"mcpServers": {"s": {"command": "${NO_SUCH_VARIABLE}"}}}')
+    with fails("config.invalid", "NO_SUCH_VARIABLE, which is not set"):
+        await harness.create_session()
+    (home / "mcp.json").write_text("")
+    assert await harness.create_session()
+
+
+async def test_without_the_extra_the_error_says_what_to_install(host, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp.client.client", None)
+    harness = await host(mcp_servers={"s": {"command": "true"}})
+    with fails("mcp.extra_missing", r"pip install 'callboard\[mcp\]'"):
+        await harness.create_session()
+    assert await harness.list_sessions() == []
