@@ -391,7 +391,8 @@ class TurnKernel(Actor[own.KernelMessage]):
         self._await(None)
         self._runner.tell(Halt())
         if self._stint:
-            self._stint.close()
+            failure = ErrorInfo.of(error) if error else None
+            self._stint.close(failure and self._stint.turn.ended("failed", failure, 0.0))
 
     # State
 

@@ -15,8 +15,8 @@ class Tracer(Protocol):
     def _turn(self, session_id: str, turn_id: str) -> Callable[[TurnEnded | None], None]:
         """Runs in the turn's own context, of which its calls get copies. Neither part may raise.
 
-        What it returns is called once, in another context: with None if the session closed or
-        crashed with the turn still open.
+        What it returns is called once, in another context: with None if the session closed
+        with the turn still open.
         """
 
     def _model(self, session_id: str, model: Model) -> Model: ...

@@ -218,7 +218,7 @@ async def test_a_crash_ends_every_span(traced, spans, monkeypatch, crashes):
     with fails("actor.crashed"):
         await session.run("go")
     assert spans.endings() == [
-        ("invoke_agent", "suspended"),
+        ("invoke_agent", "actor.crashed"),
         ("chat", "done"),
         ("execute_tool", "interrupted"),
         ("execute_tool", "done"),
