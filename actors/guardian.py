@@ -25,6 +25,7 @@ from callboard.messages.commands import Close, Reply
 from callboard.messages.errors import CallboardError, harness_closed
 
 CLOSE_DEADLINE = 10.0  # seconds for the sessions, past the drain, and then for each resource
+CLOSE_EACH = 0.005  # and more for each session, since they share one core
 STRAGGLER_DEADLINE = 1.0
 
 
@@ -153,7 +154,9 @@ class Guardian(Actor[GuardianMessage]):
             case Close(reply, drain):
                 self._close(reply, drain)
             case _Overdue():
-                logger.error("Gave up waiting for sessions to close: %s", list(self._busy))
+                logger.error(
+                    "Gave up on %d sessions, such as %s", len(self._busy), [*self._busy][:3]
+                )
                 self._shut_down()
             case _ShutDown():
                 for feed in self._watchers:
@@ -215,7 +218,8 @@ class Guardian(Actor[GuardianMessage]):
             load.cancel()
         for session in self._sessions.values():
             session.address.tell(Close(Nobody(), drain))
-        self._deadlines.append(self.after(drain + CLOSE_DEADLINE, _Overdue()))
+        patience = drain + CLOSE_DEADLINE + CLOSE_EACH * len(self._sessions)
+        self._deadlines.append(self.after(patience, _Overdue()))
 
     def _shut_down(self) -> None:
         while self._deadlines:

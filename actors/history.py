@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
+import orjson
 from attrs import Factory, define, evolve
 
 from callboard.actors import output
@@ -20,6 +21,12 @@ from callboard.messages.errors import CallboardError, ErrorInfo
 from callboard.messages.events import CANCELLED_RESULT_CONTENT, CompactionReason, Payload
 from callboard.messages.plain import JsonObject, plain
 from callboard.messages.values import OutcomeKind, Usage
+
+_OVERFLOW = "model.context_overflow"
+_OF_A_TURN = {
+    *(events.ModelText, events.RequestCompleted, events.MessageAppended),
+    *(events.TaskCompleted, events.TurnEnded),
+}
 
 
 @define
@@ -122,30 +129,30 @@ class History:
             self.turn = self._unended.pop(turn_id, None) or Turn(turn_id)
         if isinstance(payload, (events.PromptQueued, events.TurnStarted)):
             return
-        self.transcript.apply(payload)
-        match payload:
-            case events.ModelText() | events.RequestCompleted() if self.turn:  # the commonest
-                self._apply_to(self.turn, payload)
-            case events.ToolRequested(tool_use_id=call_id):
-                unshared = plain(payload.input)  # a subscriber could change the event's own
-                self.calls[call_id] = Call(evolve(payload, input=unshared))
-                self.used_call_ids.add(call_id)
+        if not isinstance(payload, events.TaskCompleted):
+            self.transcript.apply(payload)
+        if type(payload) not in _OF_A_TURN:
+            self._apply(payload)
+        elif self.turn:
+            self._apply_to(self.turn, payload)
+
+    def _apply(self, payload: Payload) -> None:
+        match payload:  # here and below, the commonest come first: a resume tries them in turn
+            case events.ToolRequested():
+                self.calls[payload.tool_use_id] = Call(_unshared(payload))
+                self.used_call_ids.add(payload.tool_use_id)
+            case events.ToolStarted():
+                if call := self._call(payload.tool_use_id):
+                    call.awaits, call.started = None, True
+            case events.ToolCompleted() | events.ToolCancelled():
+                if self._call(payload.tool_use_id):
+                    del self.calls[payload.tool_use_id]
             case events.ApprovalRequested(tool_use_id=call_id) | events.QuestionAsked(id=call_id):
                 if call := self._call(call_id):
                     call.awaits = payload
             case events.ApprovalResolved(tool_use_id=call_id) | events.QuestionAnswered(id=call_id):
                 if call := self._call(call_id):
                     call.awaits = None
-            case events.ToolStarted(tool_use_id=call_id):
-                if call := self._call(call_id):
-                    call.awaits, call.started = None, True
-            case events.ToolCompleted() | events.ToolCancelled():
-                if self._call(payload.tool_use_id):
-                    del self.calls[payload.tool_use_id]
-            case events.MessageAppended() | events.TaskCompleted() | events.TurnEnded() if (
-                self.turn
-            ):
-                self._apply_to(self.turn, payload)
             case events.ToolScreened(tool_use_id=call_id):
                 if call := self._call(call_id):
                     call.screened = payload
@@ -173,12 +180,6 @@ class History:
 
     def _apply_to(self, turn: Turn, payload: Payload) -> None:
         match payload:
-            case events.MessageAppended() | events.CommandInvoked():
-                turn.prompt_ids.append(payload.prompt_id)
-                turn.unanswered += 1
-                turn.final = None
-                if (schema := getattr(payload, "output_schema", None)) is not None:
-                    turn.output_schema = plain(schema)
             case events.ModelText():
                 turn.said += payload.text
             case events.RequestCompleted():
@@ -187,6 +188,20 @@ class History:
                 turn.cost += payload.cost
                 turn.text, turn.said = turn.said, ""
                 turn.final = None if self.calls else payload.stop_reason
+            case events.TaskCompleted():
+                turn.verdict = "done"
+            case events.TurnEnded():
+                self.turn = None
+                self.spent += turn.spent(payload.seconds)
+                if (error := payload.error) and error.code == _OVERFLOW and turn.unanswered:
+                    # A prompt that the model cannot take would fail every later turn as well.
+                    self.transcript.drop_largest_of_last(turn.unanswered)
+            case events.MessageAppended() | events.CommandInvoked():
+                turn.prompt_ids.append(payload.prompt_id)
+                turn.unanswered += 1
+                turn.final = None
+                if (schema := getattr(payload, "output_schema", None)) is not None:
+                    turn.output_schema = plain(schema)
             case events.RequestFailed() if payload.kind != "cancelled":
                 turn.said = ""
             case events.CompactionEnded():
@@ -198,14 +213,6 @@ class History:
                 turn.verdict = "interrupted"
             case events.LogRepaired() if payload.lost_events:  # one may have been a call's start
                 turn.verdict = turn.verdict or "interrupted"
-            case events.TaskCompleted():
-                turn.verdict = "done"
-            case events.TurnEnded(error=error):
-                self.turn = None
-                self.spent += turn.spent(payload.seconds)
-                if error and error.code == "model.context_overflow" and turn.unanswered:
-                    # A prompt that the model cannot take would fail every later turn as well.
-                    self.transcript.drop_largest_of_last(turn.unanswered)
             case events.OutputRejected():
                 turn.rejections += (payload.reason,)
                 turn.final = None
@@ -267,3 +274,13 @@ class History:
             *((turn.id if turn else None, payload) for payload in payloads),
             *((earlier.id, earlier.cut_short(None)) for earlier in self._unended.values()),
         ]
+
+
+def _unshared(request: events.ToolRequested) -> events.ToolRequested:
+    """A subscriber could change the event's own input."""
+    return events.ToolRequested(
+        tool_use_id=request.tool_use_id,
+        tool_name=request.tool_name,
+        input=orjson.loads(orjson.dumps(request.input)),
+        raw_input=request.raw_input,
+    )

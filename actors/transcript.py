@@ -65,38 +65,43 @@ class Transcript:
         return tokens + (self.weight - weight) // CHARS_PER_TOKEN
 
     def apply(self, payload: Payload) -> None:
-        match payload:
-            case events.MessageAppended(text=text, images=images, output_schema=schema):
+        match payload:  # the commonest come first: a resume tries them in turn
+            case events.ModelText():
+                if payload.text.strip():
+                    self._draft(Text(text=payload.text))
+            case events.RequestCompleted():
+                if payload.context_usage:
+                    self._counted = payload.context_usage.tokens, self.weight_with_draft
+                self._end_request()
+            case events.TurnEnded():
                 self._seal()
-                if schema is not None:
-                    text, self._schema = output.asking(text, schema), schema
-                self._add(UserMessage(text=text, images=images))
-            case events.CommandInvoked(expansion=text):
-                self._seal()
-                self._add(UserMessage(text=text))
-            case events.ModelText(text=text) if text.strip():
-                self._draft(Text(text=text))
-            case events.ModelThinking(text=text, opaque=opaque, origin=origin):
-                self._draft(Thinking(text=text, opaque=opaque, origin=origin))
+            case events.ToolStarted():
+                self._end_request()
             case events.ToolRequested():
                 self._draft(_call(payload))
                 self._results[payload.tool_use_id] = None
-            case events.RequestFailed(kind=kind) if kind != "cancelled":
-                if self._streaming:
-                    self._drop_draft()
-            case events.RequestCompleted() | events.RequestFailed() | events.ToolStarted():
-                if context := getattr(payload, "context_usage", None):
-                    self._counted = context.tokens, self.weight_with_draft
-                self._streaming = False
-                self._seal_if_answered()
-            case events.ToolCompleted(tool_use_id=call_id, output=text):
-                self._answer(call_id, text, payload.stop_reason != "completed", payload.images)
+            case events.ToolCompleted():
+                is_error = payload.stop_reason != "completed"
+                self._answer(payload.tool_use_id, payload.output, is_error, payload.images)
+            case events.MessageAppended():
+                self._seal()
+                text, schema = payload.text, payload.output_schema
+                if schema is not None:
+                    text, self._schema = output.asking(text, schema), schema
+                self._add(UserMessage(text=text, images=payload.images))
+            case events.CommandInvoked(expansion=text):
+                self._seal()
+                self._add(UserMessage(text=text))
+            case events.ModelThinking(text=text, opaque=opaque, origin=origin):
+                self._draft(Thinking(text=text, opaque=opaque, origin=origin))
+            case events.RequestFailed(kind="cancelled"):
+                self._end_request()
+            case events.RequestFailed() if self._streaming:
+                self._drop_draft()
             case events.ToolCancelled(tool_use_id=call_id, model_text=text):
                 self._answer(call_id, text, True, ())
             case events.CompactionEnded(outcome="done"):
                 self._compact(payload)
-            case events.TurnEnded():
-                self._seal()
             case events.OutputRejected(reason=reason):
                 self._seal()
                 self._add(UserMessage(text=output.asking_again(reason, self._schema)))
@@ -135,6 +140,10 @@ class Transcript:
             if not self._streaming:
                 self._seal_if_answered()
 
+    def _end_request(self) -> None:
+        self._streaming = False
+        self._seal_if_answered()
+
     def _seal_if_answered(self) -> None:
         if all(self._results.values()):
             self._seal()
@@ -147,10 +156,10 @@ class Transcript:
             self.weight = self.weight_with_draft
         if self._results:
             # A result is missing here only if damage to the log took its line.
-            results = (
+            results = [
                 result or CallResult(call_id=call_id, text=MAY_HAVE_RUN, is_error=True)
                 for call_id, result in self._results.items()
-            )
+            ]
             self._add(ToolMessage(results=tuple(results)))
         self._drop_draft()
 
@@ -159,8 +168,8 @@ class Transcript:
 
     def _add(self, message: Message) -> None:
         self.messages.append(message)
-        self.images += _image_count(message)
-        self.weight += weight_of(message)
+        self.images += (images := _image_count(message))
+        self.weight += _weight(size_of(message), images)
 
 
 def summary_message(summary: str) -> UserMessage:
@@ -169,7 +178,11 @@ def summary_message(summary: str) -> UserMessage:
 
 def weight_of(message: Message) -> int:
     """About how much of a window a message takes, in characters of English."""
-    return size_of(message) + _FRAME_CHARS + IMAGE_CHARS * _image_count(message)
+    return _weight(size_of(message), _image_count(message))
+
+
+def _weight(size: int, images: int) -> int:
+    return size + _FRAME_CHARS + IMAGE_CHARS * images
 
 
 def size_of(message: Message) -> int:

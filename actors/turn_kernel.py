@@ -391,8 +391,7 @@ class TurnKernel(Actor[own.KernelMessage]):
         self._await(None)
         self._runner.tell(Halt())
         if self._stint:
-            failure = ErrorInfo.of(error) if error else None
-            self._stint.close(failure and self._stint.turn.ended("failed", failure, 0.0))
+            self._stint.end("failed", ErrorInfo.of(error)) if error else self._stint.close()
 
     # State
 

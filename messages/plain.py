@@ -32,7 +32,7 @@ def plain(value: object, depth: int = 0) -> Any:
             return value if math.isfinite(value) else str(value)
         case list():
             return [plain(item, depth + 1) for item in value]
-        case Mapping():
+        case dict() | Mapping():  # the first is the quicker test
             return {clean(str(key)): plain(item, depth + 1) for key, item in value.items()}
     raise ValueError(f"{type(value).__name__} is not a JSON type")
 
