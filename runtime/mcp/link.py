@@ -24,7 +24,6 @@ MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_PAGES = 100
 MAX_TOOLS = 1_000
 CHECK_SECONDS = 5.0
-GOODBYE_SECONDS = 2.0
 
 
 class NotSent(ToolFailure):
@@ -118,7 +117,7 @@ class Link:
             self._client, self._scope.deadline = client, math.inf
             on_tools(specs)
             await self._leave.wait()
-            self._scope.deadline = anyio.current_time() + GOODBYE_SECONDS
+            self._scope.cancel()  # so that no request outlasts its reader; each goodbye is shielded
 
     def _reason(self, error: BaseException | None) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -6,6 +6,7 @@ for each `relay.py`, on the relay's descriptors and with its environment.
 
 import asyncio
 import base64
+import gc
 import json
 import os
 import signal
@@ -37,7 +38,8 @@ async def add(a: int, b: int) -> int:
 async def who(context: Context) -> str:
     headers = dict(context.headers or {})
     pid = int(os.environ.get("RELAY", os.getpid()))
-    return json.dumps({"pid": pid, "cwd": os.getcwd(), "env": {**os.environ}, "headers": headers})
+    place = {"pid": pid, "fork": os.getpid(), "cwd": os.getcwd()}
+    return json.dumps({**place, "env": {**os.environ}, "headers": headers})
 
 
 @shop.tool(structured_output=False)
@@ -138,6 +140,7 @@ def fork_servers(path):
     import uvicorn.lifespan.on
     import uvicorn.protocols.http.auto  # noqa: F401
 
+    gc.freeze()  # or each fork would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)

@@ -7,28 +7,6 @@ from callboard import Harness
 from tests.support import fails
 
 
-async def test_the_homes_file_is_read_as_people_save_it(shop, host, model, home, work, monkeypatch):
-    monkeypatch.setenv("TOKEN", "t-1")
-    env = {"A": "${TOKEN}", "B": "${UNSET:-plain}", "C": "$TOKEN ${env:TOKEN}"}
-    servers = {
-        "shop": shop(env=env, autoApprove=["add"], timeout=60_000),
-        "web": shop("http", type="streamable-http", headers={"X-Key": "Bearer ${TOKEN}"}),
-        "off": {"type": "sse", "url": "${UNSET}", "disabled": True},
-        "barred": shop(),
-    }
-    text = "// mine\n" + json.dumps({"mcpServers": servers, "theme": 1}, indent=1)[:-2] + ",\n}"
-    (home / "mcp.json").write_text(text, "utf-8-sig", newline="\r\n")
-    for name in ("mcp.json", ".mcp.json"):
-        (work / name).write_text(json.dumps({"mcpServers": {"checkout": shop()}}))
-    monkeypatch.chdir(work)
-    session = await (await host(model, mcp_servers={"barred": False})).create_session()
-    assert await model.servers(session) == {"shop", "web"}
-    seen = await model.who(session)
-    assert [seen["env"][name] for name in "ABC"] == ["t-1", "plain", "$TOKEN t-1"]
-    assert seen["cwd"] == str(home.resolve())
-    assert (await model.who(session, "web"))["headers"]["x-key"] == "Bearer t-1"
-
-
 @pytest.mark.parametrize(
     ("entry", "fault"),
     [

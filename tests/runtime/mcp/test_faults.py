@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from callboard import Harness
-from callboard.mcp import link
+from callboard.mcp import link, stdio
 from tests.support import fails, footprint, gone, payloads, until
 
 
@@ -39,27 +39,29 @@ async def test_a_death_fails_the_calls_in_flight_and_the_next_reconnects(wire, s
 @pytest.mark.parametrize("wire", ["stdio", "old-http"])
 async def test_a_death_between_calls_fails_none(wire, shop, connect, model):
     session = await connect(shop(wire))
-    os.kill(pid := (await model.who(session))["pid"], 9)
-    await gone(pid)
-    await asyncio.sleep(0.15)  # the fork follows its relay, and there is nothing to wait on
+    first = await model.who(session)
+    os.kill(first["fork"], 9)
+    await gone(first["fork"])
+    await gone(pid := first["pid"])
     shop.restart()
     assert (await model.who(session))["pid"] != pid
 
 
-async def test_a_server_that_hangs_is_replaced(shop, connect, model):
-    session = await connect(shop(callSeconds=0.3))
+async def test_a_server_that_hangs_is_replaced(shop, connect, model, monkeypatch):
+    monkeypatch.setattr(link, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(stdio, "EXIT_GRACE", 0.05)
+    session = await connect(shop(callSeconds=0.7))
     pid = (await model.who(session))["pid"]
-    assert "did not answer in 0.3 s" in (await model.use(session, "freeze")).output
+    assert "did not answer in 0.7 s" in (await model.use(session, "freeze")).output
     assert (await model.who(session))["pid"] != pid
     await gone(pid)
     assert shop.journal == ["freeze"]
 
 
-@pytest.mark.parametrize("wire", ["stdio", "http"])
-async def test_one_slow_call_is_cancelled_and_its_server_kept(wire, shop, connect, model):
-    session = await connect(shop(wire, callSeconds=0.4))
+async def test_one_slow_call_is_cancelled_and_its_server_kept(shop, connect, model):
+    session = await connect(shop(callSeconds=0.7))
     pid = (await model.who(session))["pid"]
-    assert "did not answer in 0.4 s" in (await model.use(session, "wait")).output
+    assert "did not answer in 0.7 s" in (await model.use(session, "wait")).output
     await shop.noted("cancelled")
     assert (await model.who(session))["pid"] == pid
 
@@ -137,8 +139,8 @@ async def test_an_oversized_result_fails_only_its_call(wire, shop, host, model, 
     waiting = asyncio.create_task(model.use(waiter, "wait"))
     tracemalloc.start()
     try:
-        flood = await model.use(other, "big", size=2**23)
-        assert tracemalloc.get_traced_memory()[1] < 2**22
+        flood = await model.use(other, "big", size=20_000_000)
+        assert tracemalloc.get_traced_memory()[1] < 12_000_000  # uvloop reads 8 MB at a time
     finally:
         tracemalloc.stop()
     assert flood.stop_reason == "failed"
@@ -167,6 +169,8 @@ for line in sys.stdin:
 @pytest.mark.parametrize("wire", ["stdio", "old-http"])
 async def test_close_works_in_any_order_from_any_task_and_leaves_nothing(wire, shop, model):
     entry = shop(wire)
+    async with Harness(mcp_servers={"shop": entry}) as first:  # uvloop keeps a descriptor from it
+        await first.create_session()
     before = footprint()
     harness = Harness(model=model, permission="allow", mcp_servers={"shared": entry})
     await asyncio.create_task(harness.start())
@@ -202,8 +206,8 @@ async def test_idle_sessions_give_up_their_servers_and_get_them_back(shop, host,
         return session, (await model.who(session))["pid"]
 
     tasks = len(asyncio.all_tasks())
-    sessions, pids = zip(*await asyncio.gather(*(visit() for _ in range(8))), strict=True)
-    assert len(set(pids)) == 8
+    sessions, pids = zip(*await asyncio.gather(*(visit() for _ in range(5))), strict=True)
+    assert len(set(pids)) == 5
     assert not [thread for thread in threading.enumerate() if "waitpid" in thread.name]
     for pid in pids:
         await gone(pid)

@@ -1,3 +1,4 @@
+import json
 import os
 
 import psutil
@@ -94,3 +95,25 @@ async def test_a_subagent_with_other_tools_gets_no_servers(tools, servers, shop,
     await model.use(session, "sub__agent", prompt="null")
     names = [spec.name for spec in model.requests[1].tools]
     assert {name.split("__")[1] for name in names if name.startswith("mcp__")} == servers
+
+
+async def test_the_homes_file_is_read_as_people_save_it(shop, host, model, home, work, monkeypatch):
+    monkeypatch.setenv("TOKEN", "t-1")
+    env = {"A": "${TOKEN}", "B": "${UNSET:-plain}", "C": "$TOKEN ${env:TOKEN}"}
+    servers = {
+        "shop": shop(env=env, autoApprove=["add"], timeout=60_000),
+        "web": shop("http", type="streamable-http", headers={"X-Key": "Bearer ${TOKEN}"}),
+        "off": {"type": "sse", "url": "${UNSET}", "disabled": True},
+        "barred": shop(),
+    }
+    text = "// mine\n" + json.dumps({"mcpServers": servers, "theme": 1}, indent=1)[:-2] + ",\n}"
+    (home / "mcp.json").write_text(text, "utf-8-sig", newline="\r\n")
+    for name in ("mcp.json", ".mcp.json"):
+        (work / name).write_text(json.dumps({"mcpServers": {"checkout": shop()}}))
+    monkeypatch.chdir(work)
+    session = await (await host(model, mcp_servers={"barred": False})).create_session()
+    assert await model.servers(session) == {"shop", "web"}
+    seen = await model.who(session)
+    assert [seen["env"][name] for name in "ABC"] == ["t-1", "plain", "$TOKEN t-1"]
+    assert seen["cwd"] == str(home.resolve())
+    assert (await model.who(session, "web"))["headers"]["x-key"] == "Bearer t-1"
