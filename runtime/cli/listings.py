@@ -17,7 +17,7 @@ from callboard.providers import embedded
 
 
 def sessions(found: Sequence[SessionInfo], screen: Screen) -> None:
-    rows = [(s.id, _minute(s.updated_at), s.work_dir, s.name or s.preview) for s in found]
+    rows = [(s.id, _minute(s.updated_at), s.work_dir, _title(s)) for s in found]
     _print(found, ("SESSION", "UPDATED", "FOLDER", "TITLE"), rows, screen)
     if not found:
         screen.note("No sessions yet. Start one with: callboard chat")
@@ -39,6 +39,10 @@ def models(found: Sequence[ModelInfo], home: Path, screen: Screen) -> None:
 
 def how_to_configure(home: Path) -> str:
     return f"Set ANTHROPIC_API_KEY or OPENAI_API_KEY, or add a provider to {home / 'models.json'}."
+
+
+def _title(info: SessionInfo) -> str:
+    return ("[subagent] " if info.parent else "") + (info.name or info.preview)
 
 
 def _minute(timestamp: float) -> str:

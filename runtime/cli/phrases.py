@@ -48,6 +48,8 @@ def preview(call: PendingApproval) -> Text:
     arguments = dict(call.input)
     changes = take_diff(call.tool_name, arguments)
     lines = [styled(call.tool_name, "bold")]
+    if call.reason:
+        lines.append(styled(f"  {call.reason}", "yellow"))
     for name, value in arguments.items():
         shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         lines.append(styled(f"  {name}: {shown}"))
@@ -106,6 +108,10 @@ def notice(payload: object) -> Text | None:
         case events.CompactionEnded():
             why = payload.error.message if payload.error else "The history is as it was."
             return styled(f"◆ Compaction {payload.outcome}. {why}", "yellow")
+        case events.SubagentStarted():
+            return styled(f"◆ A subagent works in session {payload.session_id}.", "magenta")
+        case events.OutputRejected():
+            return styled(f"◆ The reply was sent back: {one_line(payload.reason, 200)}", "yellow")
         case events.SessionForked():
             return styled(f"◆ Forked from session {payload.source}.", "magenta")
     return None

@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
+from attrs import asdict
+
 from callboard import CallboardError, Limits, PendingApproval, Session, events
 from callboard._session import checked_prompt
 from callboard.cli.host import cancel_on_signals
@@ -49,8 +51,8 @@ async def run_task(
             async for event in feed:
                 screen.show(event)
                 match event.payload:
-                    case events.ApprovalRequested(tool_use_id=call_id, tool_name=name, input=input):
-                        pending = PendingApproval(tool_use_id=call_id, tool_name=name, input=input)
+                    case events.ApprovalRequested():
+                        pending = PendingApproval(**asdict(event.payload, recurse=False))
                         approver.questions.put_nowait(pending)
                     case events.TurnEnded(prompt_ids=ids) if receipt.id in ids:
                         return
@@ -64,7 +66,8 @@ async def run_task(
             await asyncio.gather(follow(), receipt.outcome())
             screen.note(resume)
             return 130
-    if outcome.kind != "done":
+    is_spent = outcome.error and outcome.error.code.startswith("limit.session_")
+    if outcome.kind != "done" and not is_spent:
         screen.note(resume)
     return 0 if outcome.kind == "done" else 1
 

@@ -147,7 +147,9 @@ class Transcript:
     def _end_turn(self, ending: events.TurnEnded) -> None:
         self._forget_reply()
         self._calls.clear()
-        if ending.error:
+        if ending.error and ending.outcome == "limit":
+            self.say(styled(ending.error.message, "yellow"))
+        elif ending.error:
             self.error(ending.error.message)
         elif ending.outcome != "done":
             self.say(styled(f"{ending.outcome.capitalize()}.", "yellow"))

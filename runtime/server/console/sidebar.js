@@ -29,7 +29,8 @@ export function sidebar(signOut, signal) {
     h("footer", link, iconButton("theme", "Switch theme", toggleTheme), iconButton("leave", "Sign out", signOut)),
   );
 
-  const title = (info) => statuses.get(info.id)?.name || info.name || info.preview || "Untitled session";
+  const name = (info) => statuses.get(info.id)?.name || info.name || info.preview || "Untitled session";
+  const title = (info) => (info.parent ? `Subagent: ${name(info)}` : name(info));
 
   const redraw = perFrame(() => {
     const words = search.value.toLowerCase();
@@ -73,7 +74,7 @@ export function sidebar(signOut, signal) {
   function onWatched(id, { type, ts, payload }) {
     const info = infos.get(id);
     if (type === "status.update") statuses.set(id, payload.status);
-    else if (type === "session.created") infos.set(id, { id, created_at: ts, updated_at: ts, work_dir: payload.work_dir });
+    else if (type === "session.created") infos.set(id, { id, created_at: ts, updated_at: ts, work_dir: payload.work_dir, parent: payload.parent });
     else if (type === "session.forked") reload();
     else if (info && type === "session.name") info.name = payload.name;
     else if (info) Object.assign(info, { updated_at: ts, preview: info.preview || payload.text.slice(0, 200) });

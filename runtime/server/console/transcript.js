@@ -18,6 +18,8 @@ export function transcript() {
   const note = (text, kind = "plain") => add(h(`p.note.${kind}`, text));
   const folded = (label, ...body) => h("details.aside", h("summary", label), body);
   const call = (payload) => calls.get(payload.tool_use_id);
+  const asker = (id) => calls.get(id.split(".")[0]); // a subagent or a hook asks under its call's id
+  const resume = (id) => id.includes(".") && asker(id)?.mark("running", "Running");
 
   function draft(kind) {
     if (!drafts.has(kind)) {
@@ -71,9 +73,15 @@ export function transcript() {
       calls.set(payload.tool_use_id, callCard(payload));
       ofRequest.push(add(call(payload).element));
     },
-    "approval.requested": (p) => call(p)?.mark("waiting", "Needs approval"),
-    "question.asked": (p) => calls.get(p.id)?.mark("waiting", "Needs an answer"),
-    "question.answered": (p) => add(h("div.prompt", p.answer)),
+    "approval.requested": (p) => asker(p.tool_use_id)?.mark("waiting", "Needs approval"),
+    "approval.resolved": (p) => resume(p.tool_use_id),
+    "question.asked": (p) => asker(p.id)?.mark("waiting", "Needs an answer"),
+    "question.answered"({ id, answer }) {
+      resume(id);
+      if (answer) add(h("div.prompt", answer));
+    },
+    "subagent.started": (p) => note(h("a", { href: `#/sessions/${p.session_id}` }, "Open the subagent's session")),
+    "output.rejected": (p) => note(`The reply was sent back: ${p.reason}`),
     "tool.started": (p) => call(p)?.mark("running", "Running"),
     "tool.delta": (p) => call(p)?.append(p.text),
     "tool.completed"(p) {
@@ -84,7 +92,7 @@ export function transcript() {
     "turn.ended"({ outcome, error }) {
       endRequest();
       calls.clear();
-      if (error) note(error.message, "error");
+      if (error) note(error.message, outcome === "limit" ? "plain" : "error");
       else if (ENDED[outcome]) note(ENDED[outcome]);
     },
     "compaction.ended"({ outcome, tokens_before, summary }) {
