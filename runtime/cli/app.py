@@ -25,11 +25,13 @@ from callboard.cli.host import (
     latest_session,
     open_harness,
     open_session,
+    serve_editor,
 )
 from callboard.cli.run import run_task
 from callboard.cli.screen import Screen, discard_stdout
 from callboard.messages.errors import invalid_argument
 from callboard.messages.values import MAX_MODEL_CALLS, Permission
+from callboard.sandbox import Bubblewrap
 
 _HOST = HostLimits()
 
@@ -62,6 +64,19 @@ SessionId = Annotated[
 Gate = Annotated[
     Permission | None, Parameter(help="For tools that write or execute. By default, ask.")
 ]
+ConfiguredModel = Annotated[
+    str | None,
+    Parameter(help="As provider/id. By default $CALLBOARD_MODEL, or the first configured."),
+]
+Sandbox = Annotated[
+    bool,
+    Parameter(help="Let commands write only to the work folder, with no network. Needs bwrap."),
+]
+SandboxNetwork = Annotated[bool, Parameter(help="As --sandbox, but with the network.")]
+
+
+def _launcher(sandbox: bool, network: bool) -> Bubblewrap | None:
+    return Bubblewrap(network=network) if sandbox or network else None
 
 
 @app.command
@@ -72,6 +87,8 @@ def chat(
     session: SessionId = None,
     continue_: Annotated[bool, Parameter(name=("--continue", "-c"))] = False,
     permission: Gate = None,
+    sandbox: Sandbox = False,
+    sandbox_network: SandboxNetwork = False,
     home: Home = None,
 ) -> None:
     """Talk with an agent that has the coding tools.
@@ -90,7 +107,8 @@ def chat(
 
     async def main() -> None:
         cancel_on_signals()
-        async with open_harness(home, auto_name=True) as harness:
+        launcher = _launcher(sandbox, sandbox_network)
+        async with open_harness(home, launcher, auto_name=True) as harness:
             chosen = await latest_session(harness, work_dir) if continue_ else session
             opened = await open_session(harness, Screen(), chosen, model, work_dir, permission)
             await converse(harness, opened, keep_unused=chosen is not None)
@@ -107,6 +125,8 @@ def run(
     work_dir: WorkDir = None,
     session: SessionId = None,
     permission: Gate = None,
+    sandbox: Sandbox = False,
+    sandbox_network: SandboxNetwork = False,
     image: Annotated[list[ExistingFile] | None, Parameter(consume_multiple=False)] = None,
     json: Json = False,
     home: Home = None,
@@ -126,7 +146,7 @@ def run(
     screen = Screen(as_json=json)
 
     async def main() -> int:
-        async with open_harness(home) as harness:
+        async with open_harness(home, _launcher(sandbox, sandbox_network)) as harness:
             opening = partial(open_session, harness, screen, session, model, work_dir, permission)
             after = await last_seq(harness, session)
             return await run_task(prompt, opening, screen, image or (), after)
@@ -140,11 +160,10 @@ async def serve(
     host: str = "127.0.0.1",
     port: int = 7420,
     work_root: Annotated[list[ExistingDirectory] | None, Parameter(consume_multiple=False)] = None,
-    model: Annotated[
-        str | None,
-        Parameter(help="As provider/id. By default $CALLBOARD_MODEL, or the first configured."),
-    ] = None,
+    model: ConfiguredModel = None,
     permission: Gate = None,
+    sandbox: Sandbox = False,
+    sandbox_network: SandboxNetwork = False,
     approval_timeout: float | None = None,
     question_timeout: float | None = None,
     idle_timeout: float = 300,
@@ -179,6 +198,7 @@ async def serve(
         model=model or os.environ.get("CALLBOARD_MODEL"),
         tools=[*coding_tools(), ask_user],
         permission=permission or "ask",
+        launcher=_launcher(sandbox, sandbox_network),
         auto_name=True,
         idle_timeout=idle_timeout,
         host_limits=HostLimits(max_open_sessions=max_sessions, max_model_calls=max_model_calls),
@@ -195,6 +215,19 @@ async def serve(
         allowed_origins=allow_origin or (),
         drain=drain,
     )
+
+
+@app.command
+def acp(
+    *,
+    model: ConfiguredModel = None,
+    permission: Gate = None,
+    sandbox: Sandbox = False,
+    sandbox_network: SandboxNetwork = False,
+    home: Home = None,
+) -> None:
+    """Be an editor's agent, by the Agent Client Protocol on standard input and output."""
+    asyncio.run(serve_editor(home, _launcher(sandbox, sandbox_network), model, permission))
 
 
 @app.command
@@ -293,7 +326,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except CycloptsError:
         sys.exit(2)
     except CallboardError as error:
-        Screen().error(error.message)
+        Screen().error(error)
         sys.exit(2 if error.code in _BAD_USAGE else 1)
     except (KeyboardInterrupt, asyncio.CancelledError):
         sys.exit(130)

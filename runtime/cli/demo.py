@@ -38,7 +38,7 @@ async def main() -> int:
             real = partial(open_session, harness, screen, None, None, None, "read_only")
             return await run_task(TASK, real, screen)
         except CallboardError as error:
-            screen.error(error.message)
+            screen.error(error)
             if error.code != "model.download_failed":
                 return 1
         screen.note(

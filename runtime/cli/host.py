@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from callboard import CallboardError, Harness, Session, coding_tools
+from callboard import CallboardError, Harness, Overrides, Session, coding_tools
 from callboard._settings import existing_folder
 from callboard.cli.listings import how_to_configure
 from callboard.cli.screen import Screen
@@ -16,14 +16,42 @@ from callboard.messages.values import Permission
 from callboard.providers import embedded
 from callboard.providers.config import Config
 from callboard.providers.credentials import VARIABLE
+from callboard.sandbox import Launcher
 from callboard.tools.shell import NON_INTERACTIVE
 
 _PROVIDERS = "ANTHROPIC AZURE_OPENAI CEREBRAS DEEPSEEK GEMINI GROQ MISTRAL OPENAI OPENROUTER XAI"
 _PROVIDER_KEYS = ("ANTHROPIC_AUTH_TOKEN", *(f"{name}_API_KEY" for name in _PROVIDERS.split()))
 
 
-def open_harness(home: Path | None, *, auto_name: bool = False) -> Harness:
-    return Harness(home_dir=home, tools=coding_tools(), auto_name=auto_name)
+def open_harness(
+    home: Path | None, launcher: Launcher | None = None, *, auto_name: bool = False
+) -> Harness:
+    return Harness(home_dir=home, tools=coding_tools(), launcher=launcher, auto_name=auto_name)
+
+
+async def serve_editor(
+    home: Path | None, launcher: Launcher | None, model: str | None, permission: Permission | None
+) -> None:
+    try:
+        from callboard.acp.stdio import serve
+    except ModuleNotFoundError as error:
+        text = f"callboard acp needs {error.name}. Install it with: pip install 'callboard[acp]'"
+        raise CallboardError("acp.extra_missing", text) from None
+
+    async def configure(session_id: str, metadata: object) -> Overrides:
+        config = await harness._host.catalog.config()
+        return {"env": _user_environment(config), "permission": permission}
+
+    harness = Harness(
+        home_dir=home,
+        model=model or os.environ.get("CALLBOARD_MODEL") or None,
+        tools=coding_tools(),
+        launcher=launcher,
+        configure=configure,
+    )
+    cancel_on_signals()
+    async with harness:
+        await serve(harness)
 
 
 def cancel_on_signals() -> None:
@@ -35,13 +63,15 @@ def cancel_on_signals() -> None:
 
 
 async def latest_session(harness: Harness, work_dir: Path | None) -> str:
-    """The id of the session that was last used in this folder."""
+    """The id of the session that the user last worked in, in this folder."""
     folder = str(existing_folder(work_dir or Path()))
-    here = [s for s in await harness.list_sessions(limit=sys.maxsize) if s.work_dir == folder]
+    everywhere = await harness.list_sessions(limit=sys.maxsize)
+    here = [info for info in everywhere if info.work_dir == folder and not info.parent]
     if not here:
         text = f"There is no session to continue in {folder}. See: callboard sessions"
         raise CallboardError("session.not_found", text)
-    return max(here, key=lambda info: info.updated_at).id
+    # An editor starts a session whenever its panel opens, and may never prompt it.
+    return max(here, key=lambda info: (bool(info.preview), info.updated_at)).id
 
 
 async def last_seq(harness: Harness, session_id: str | None) -> int | None:

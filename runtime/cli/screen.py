@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from callboard import Event, PendingApproval, events
+from callboard import CallboardError, Event, PendingApproval, events
 from callboard.cli import phrases
 from callboard.cli.phrases import CONTROLS, one_line, preview, styled, summary
 from callboard.messages import codec
+from callboard.messages.errors import ErrorInfo
 
 OUTPUT_LINES = 12
-_GOES_ON = " It goes on by itself once that is mended."  # true only of a host that stays up
 
 
 def discard_stdout() -> None:
@@ -54,8 +54,11 @@ class Screen:
     def note(self, text: str, style: str = "dim") -> None:
         self._say(styled(text, style))
 
-    def error(self, text: str) -> None:
-        self.note(f"error: {text.removesuffix(_GOES_ON)}", "red")
+    def error(self, error: CallboardError | ErrorInfo) -> None:
+        text = error.message
+        if error.code == "log.write_failed":  # its last sentence is for a host that stays up
+            text = text.rsplit(". ", 1)[0].removesuffix(".") + "."
+        self.note(f"error: {text}", "red")
 
     def end_line(self) -> None:
         self._stop_spinner()
@@ -127,8 +130,10 @@ class Screen:
         self._spin()
 
     def _turn_ended(self, ending: events.TurnEnded) -> None:
-        if ending.error:
-            self.error(ending.error.message)
+        if ending.error and ending.outcome == "limit":
+            self.note(ending.error.message, "yellow")
+        elif ending.error:
+            self.error(ending.error)
         cost = f" · ${ending.cost:.4f}" if ending.cost else ""
         self.note(f"{ending.outcome} · {ending.usage.total_tokens:,} tokens{cost}")
 

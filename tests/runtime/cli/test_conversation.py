@@ -2,10 +2,15 @@ import asyncio
 
 from rich.console import Console
 
-from callboard import Limits, events, tool
+from callboard import Budget, Limits, events, subagent, tool
+from callboard.cli import listings
 from callboard.cli.chat.conversation import REPLAYED_TURNS, Conversation
 from callboard.cli.chat.transcript import Transcript
-from callboard.testing import call
+from callboard.cli.host import latest_session
+from callboard.cli.phrases import preview
+from callboard.cli.screen import Screen
+from callboard.hooks import Ask, Hook
+from callboard.testing import ScriptedModel, call
 from tests.support import echo, until
 
 
@@ -80,3 +85,29 @@ def test_a_retry_disowns_what_it_cannot_take_back():
         "Cut. Starting the reply again in 1.0 s.",
         "Again.",
     ]
+
+
+async def test_a_subagent_is_marked_and_is_never_the_session_to_continue(host, work, capsys):
+    harness = await host(ScriptedModel(call("subagent", prompt="Look."), default="ok"))
+    session = await harness.create_session(work_dir=work, tools=[subagent()])
+    await session.run("go")
+    child, _ = found = await harness.list_sessions()
+    await (await harness.resume_session(child.id)).set_name("Touched last")
+    await harness.create_session(work_dir=work)  # as an editor leaves behind
+    assert await latest_session(harness, work) == session.id
+    listings.sessions(found, Screen())
+    assert capsys.readouterr().out.splitlines()[1].endswith("[subagent] Look.")
+    lines = finished((await conversation(session)).transcript)
+    assert f"◆ A subagent works in session {child.id}." in lines
+
+
+async def test_a_hooks_reason_is_shown_and_a_limit_is_no_error(scripted):
+    options = {"hooks": [Hook(before_model=lambda _: Ask("It costs."))], "tools": [echo]}
+    session, _ = await scripted(call("echo", text="a"), turn_budget=Budget(steps=1), **options)
+    async with session.stream("go") as feed:
+        await until(feed, "approval.requested")
+        chat = await conversation(session)
+        assert preview(chat.question).plain.startswith("model request\n  It costs.\n")
+        chat.answer(chat.question, "y")
+        ended = (await until(feed, "turn.ended"))[-1].payload
+    assert shown(ended) == ["The turn has used its budget of steps, 1. Prompt it to go on."]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from PIL import Image
 
-from tests.support import ROOT, gone, log_of, until
+from tests.support import ROOT, gone, log_of, missing, until
 from tests.support.model_server import Fail, Say
 from tests.support.terminal import COMMAND, callboard, execute, on_terminal
 
@@ -265,3 +266,13 @@ async def test_an_ascii_terminal_gets_escapes(server):
     server.script("café")
     done = await callboard("run", "go", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert (done.code, done.out) == (0, "caf\\xe9\n")
+
+
+async def test_the_sandbox_keeps_a_command_in_the_work_folder_and_off_the_network(server, work):
+    shutil.which("bwrap") or missing("bubblewrap")
+    dial = f"bash -c ': > /dev/tcp/127.0.0.1/{server.url.rpartition(':')[2]}' && touch connected"
+    for flag, made in ("--sandbox", ["inside"]), ("--sandbox-network", ["connected", "inside"]):
+        server.script(runs(f"touch inside ../outside; {dial}"), "Done.")
+        await callboard("run", "go", "--permission=allow", flag, cwd=work)
+        assert sorted(os.listdir(work)) == made
+    assert not (work.parent / "outside").exists()

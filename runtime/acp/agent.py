@@ -1,0 +1,176 @@
+"""The requests that an editor can make. The `acp` package routes to these methods by name."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+import acp
+from acp import schema
+
+from callboard import CallboardError, Harness, Session, SessionInfo
+from callboard.acp.content import Block
+from callboard.acp.thread import MODEL_OPTION, Thread
+from callboard.messages.errors import invalid_argument
+
+PAGE = 100
+_RPC_CODES = {
+    "session.not_found": -32002,
+    **dict.fromkeys(("argument.invalid", "image.invalid", "model.not_found"), -32602),
+    **dict.fromkeys(("prompt.text_required", "prompt.too_large"), -32602),
+    **dict.fromkeys(("session.invalid_id", "session.invalid_work_dir"), -32602),
+}
+
+
+class Agent:
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+        self._threads: dict[str, Thread] = {}
+        self._loading = asyncio.Lock()  # two loads of one session must not both follow it
+
+    def on_connect(self, editor: acp.Client) -> None:
+        self._editor = editor
+
+    async def close(self) -> None:
+        await asyncio.gather(*(thread.detach() for thread in self._threads.values()))
+        await self._harness.close()
+
+    async def initialize(self, **_: object) -> schema.InitializeResponse:
+        return schema.InitializeResponse(
+            protocol_version=acp.PROTOCOL_VERSION,
+            agent_info=schema.Implementation(
+                name="callboard", title="Callboard", version=version("callboard")
+            ),
+            auth_methods=[],
+            agent_capabilities=schema.AgentCapabilities(
+                load_session=True,
+                prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),
+                mcp_capabilities=schema.McpCapabilities(http=find_spec("mcp") is not None),
+                session_capabilities=schema.SessionCapabilities(
+                    list=schema.SessionListCapabilities(), close=schema.SessionCloseCapabilities()
+                ),
+            ),
+        )
+
+    async def new_session(
+        self, cwd: str, mcp_servers: Sequence[object], **_: object
+    ) -> schema.NewSessionResponse:
+        with _as_rpc_errors():
+            settings, host = _settings(cwd, mcp_servers), self._harness._host
+            model = host.defaults.model
+            if model is None or isinstance(model, str):  # so that a mistake leaves no session
+                model = str((await host.catalog.resolve(model)).info)
+            thread = await self._attach(await self._harness.create_session(model=model, **settings))
+            return schema.NewSessionResponse(
+                session_id=thread.session.id, config_options=[await thread.model_option()]
+            )
+
+    async def load_session(
+        self, session_id: str, cwd: str, mcp_servers: Sequence[object], **_: object
+    ) -> schema.LoadSessionResponse:
+        with _as_rpc_errors():
+            settings = _settings(cwd, mcp_servers)
+            async with self._loading:
+                if session_id in self._threads:
+                    await self.close_session(session_id)
+                session = await self._harness.resume_session(session_id, **settings)
+                thread = await self._attach(session)
+            return schema.LoadSessionResponse(config_options=[await thread.model_option()])
+
+    async def list_sessions(
+        self, cwd: str | None, cursor: str | None, **_: object
+    ) -> schema.ListSessionsResponse:
+        folder = cwd and await asyncio.to_thread(os.path.realpath, cwd)
+        with _as_rpc_errors():
+            while True:
+                page = await self._harness.list_sessions(limit=PAGE, before=cursor)
+                cursor = page[-1].id if len(page) == PAGE else None
+                used = (info for info in page if info.preview and not info.parent)
+                found = [_listed(info) for info in used if folder in (None, info.work_dir)]
+                if found or not cursor:
+                    return schema.ListSessionsResponse(sessions=found, next_cursor=cursor)
+
+    async def close_session(self, session_id: str, **_: object) -> None:
+        with _as_rpc_errors():
+            thread = self._thread(session_id)
+            del self._threads[session_id]
+            await thread.close()
+
+    async def set_config_option(
+        self, session_id: str, config_id: str, value: str | bool, **_: object
+    ) -> schema.SetSessionConfigOptionResponse:
+        with _as_rpc_errors():
+            thread = self._thread(session_id)
+            if config_id != MODEL_OPTION or not isinstance(value, str):
+                raise invalid_argument(f"The one option is {MODEL_OPTION!r}, as provider/id.")
+            await thread.session.set_model(value)
+            option = await thread.model_option()
+            return schema.SetSessionConfigOptionResponse(config_options=[option])
+
+    async def prompt(
+        self, session_id: str, prompt: Sequence[Block], **_: object
+    ) -> schema.PromptResponse:
+        with _as_rpc_errors():
+            return schema.PromptResponse(stop_reason=await self._thread(session_id).prompt(prompt))
+
+    async def cancel(self, session_id: str, **_: object) -> None:
+        if thread := self._threads.get(session_id):
+            await thread.cancel()
+
+    def _thread(self, session_id: str) -> Thread:
+        if thread := self._threads.get(session_id):
+            return thread
+        text = f"No session {session_id[:140]!r} is open here. Start one, or load it first."
+        raise CallboardError("session.not_found", text)
+
+    async def _attach(self, session: Session) -> Thread:
+        thread = Thread(session, self._editor)
+        try:
+            await thread.attach()
+        except BaseException:
+            await session.close()
+            raise
+        self._threads[session.id] = thread
+        return thread
+
+
+@contextmanager
+def _as_rpc_errors() -> Iterator[None]:
+    try:
+        yield
+    except CallboardError as error:
+        details = {"code": error.code, "retryable": error.retryable}
+        raise acp.RequestError(_RPC_CODES.get(error.code, -32603), error.message, details) from None
+
+
+def _settings(cwd: str, mcp_servers: Sequence[object]) -> dict[str, Any]:
+    if not os.path.isabs(cwd):
+        raise invalid_argument(f"cwd must be an absolute path, not {cwd[:200]!r}.")
+    servers = dict(map(_mcp_server, mcp_servers))
+    return {"work_dir": cwd, **({"mcp_servers": servers} if servers else {})}
+
+
+def _mcp_server(server: object) -> tuple[str, dict[str, object]]:
+    match server:
+        case schema.McpServerStdio():
+            env = {variable.name: variable.value for variable in server.env}
+            return server.name, {"command": server.command, "args": server.args, "env": env}
+        case schema.HttpMcpServer():
+            headers = {header.name: header.value for header in server.headers}
+            return server.name, {"url": server.url, "headers": headers}
+    raise invalid_argument("An MCP server must use stdio or streamable HTTP.")
+
+
+def _listed(info: SessionInfo) -> schema.SessionInfo:
+    return schema.SessionInfo(
+        session_id=info.id,
+        cwd=info.work_dir,
+        title=info.name or info.preview.strip().partition("\n")[0],
+        updated_at=datetime.fromtimestamp(info.updated_at, UTC).isoformat(),
+    )

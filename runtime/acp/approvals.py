@@ -1,0 +1,90 @@
+"""Puts a session's pending approvals to the editor, and withdraws those that are overtaken."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import acp
+from acp import schema
+
+from callboard import CallboardError, Session, events
+from callboard.acp.cards import Card
+
+_ALLOW = schema.PermissionOption(option_id="allow", name="Allow", kind="allow_once")
+_REJECT = schema.PermissionOption(option_id="reject", name="Reject", kind="reject_once")
+_ENDINGS = (events.ApprovalResolved, events.ToolStarted, events.ToolCompleted, events.ToolCancelled)
+
+
+class Approvals:
+    def __init__(
+        self,
+        session: Session,
+        editor: acp.Client,
+        card: Callable[[events.ApprovalRequested], Card],
+        cancel_turn: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._session = session
+        self._editor = editor
+        self._card = card
+        self._cancel_turn = cancel_turn
+        self._unasked: dict[str, events.ApprovalRequested] = {}
+        self._asking: dict[str, asyncio.Task[None]] = {}
+        self._always: set[str] = set()
+
+    def apply(self, payload: object) -> None:
+        if isinstance(payload, events.ApprovalRequested):
+            self._unasked[payload.tool_use_id] = payload
+        elif isinstance(payload, _ENDINGS):
+            self._unasked.pop(payload.tool_use_id, None)
+            if task := self._asking.get(payload.tool_use_id):
+                task.cancel()
+        elif isinstance(payload, events.TurnEnded):
+            self.withdraw()
+
+    def ask(self) -> None:
+        for key, request in self._unasked.items():
+            self._asking[key] = asyncio.create_task(self._settle(request), name=key)
+            self._asking[key].add_done_callback(lambda task: self._asking.pop(task.get_name()))
+        self._unasked.clear()
+
+    def withdraw(self) -> list[asyncio.Task[None]]:
+        """An answer that comes after this is ignored, so it cannot touch a later turn."""
+        self._unasked.clear()
+        others = (task for task in self._asking.values() if task is not asyncio.current_task())
+        return [task for task in others if task.cancel()]
+
+    async def _settle(self, request: events.ApprovalRequested) -> None:
+        # With the editor gone, it stays pending for the next load.
+        with suppress(ConnectionError, CallboardError):
+            try:
+                approved, feedback = await self._decide(request), None
+            except (acp.RequestError, ValueError):
+                approved, feedback = False, "The editor could not ask the user."
+            if approved is None:
+                await self._cancel_turn()
+            else:
+                key = request.tool_use_id
+                await self._session.resolve_approval(key, approved, feedback=feedback)
+
+    async def _decide(self, request: events.ApprovalRequested) -> bool | None:
+        name, options, card = request.tool_name, [_ALLOW, _REJECT], self._card(request)
+        await self._session._host.threads.run(card.read_replaced)
+        always = schema.PermissionOption(
+            option_id="always", name=f"Always allow {name}", kind="allow_always"
+        )
+        if not request.reason:  # a hook asks about this call, not about its tool
+            if name in self._always:
+                return True
+            options.insert(1, always)
+        content = card.in_full(request.reason)
+        call = schema.ToolCallUpdate(**card.heading, status="pending", content=content)
+        answer = await self._editor.request_permission(
+            session_id=self._session.id, tool_call=call, options=options
+        )
+        if isinstance(answer.outcome, schema.DeniedOutcome):
+            return None
+        if answer.outcome.option_id == always.option_id:
+            self._always.add(name)
+        return answer.outcome.option_id in (_ALLOW.option_id, always.option_id)

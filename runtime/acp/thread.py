@@ -1,0 +1,210 @@
+"""One session as an editor holds it: its prompts, and the task that follows its events.
+
+One subscription serves all turns, since some have no request waiting on them: those that a
+background task starts, and those that were queued or awaited approval when the session was loaded.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+import acp
+from acp import schema
+
+from callboard import (
+    CallboardError,
+    CommandInfo,
+    Event,
+    Outcome,
+    Receipt,
+    Session,
+    SubscriberLagged,
+    events,
+)
+from callboard.acp.approvals import Approvals
+from callboard.acp.content import Block, prompt_of
+from callboard.acp.narrator import Narrator
+from callboard.actors.mailbox import Nobody
+from callboard.actors.ports import events_of
+from callboard.actors.session_messages import Subscribe
+from callboard.messages.commands import Interrupt
+from callboard.messages.errors import invalid_argument
+
+MODEL_OPTION = "model"
+GREETING_DELAY = 0.1  # Zed drops what it is sent about a session until it has taken in the id
+_HINTS = {"/compact": "what to focus on", "/model": "provider/id", "/name": "a new name"}
+
+logger = logging.getLogger("callboard")
+
+
+class Thread:
+    def __init__(self, session: Session, editor: acp.Client) -> None:
+        self.session = session
+        self._editor = editor
+        self._narrator = Narrator(session, self._send)
+        self._approvals = Approvals(session, editor, self._narrator.card, self.cancel)
+        self._seq = 0  # of the last event that the editor has been told
+        self._advanced = asyncio.Event()
+        self._prompted = asyncio.Event()
+        self._cancels = 0
+
+    async def attach(self) -> None:
+        """Replay the history, and go on to follow the session."""
+
+        async def noted(logged: AsyncIterator[Event]) -> AsyncIterator[Event]:
+            async for event in logged:
+                self._approvals.apply(event.payload)
+                yield event
+
+        session, self._seq = self.session, await self._last_seq()
+        async with aclosing(events_of(session._host.store, session.id, 0, self._seq)) as logged:
+            await self._narrator.replay(noted(logged))
+        self._following = asyncio.create_task(self._follow())
+        self._following.add_done_callback(self._stopped_following)
+
+    async def detach(self) -> None:
+        self._following.cancel()
+        await asyncio.gather(self._following, *self._approvals.withdraw(), return_exceptions=True)
+
+    async def close(self) -> None:
+        self._cancels += 1
+        try:
+            await self.session.close()
+            await asyncio.wait([self._following])  # the close logs how a running turn ended
+        finally:
+            await self.detach()
+
+    async def prompt(self, blocks: Sequence[Block]) -> schema.StopReason:
+        cancels = self._cancels
+        self._prompted.set()
+        try:
+            reason = await self._answer(*prompt_of(blocks), cancels)
+        except CallboardError:
+            if cancels == self._cancels:
+                raise
+        return reason if cancels == self._cancels else "cancelled"
+
+    async def cancel(self) -> None:
+        self._cancels += 1
+        self._approvals.withdraw()
+        with suppress(CallboardError):
+            await self.session.abort()
+
+    async def model_option(self) -> schema.SessionConfigOptionSelect:
+        current = (await self.session.status()).model or ""
+        available: list[str] = []
+        with suppress(CallboardError):  # a broken models.json is news when a model is needed
+            available += map(str, await self.session._host.catalog.available())
+        names = dict.fromkeys(filter(None, [*available, current]))
+        return schema.SessionConfigOptionSelect(
+            id=MODEL_OPTION,
+            name="Model",
+            category="model",
+            current_value=current,
+            options=[schema.SessionConfigSelectOption(value=name, name=name) for name in names],
+        )
+
+    async def _answer(self, text: str, images: list[bytes], cancels: int) -> schema.StopReason:
+        session, (name, *rest) = self.session, text.split(maxsplit=1) or [""]
+        if not (text.startswith("/") and name in [c.name for c in await session.list_commands()]):
+            return await self._await(await session.prompt(text, images=images), cancels)
+        if images:
+            raise invalid_argument(f"{name} takes no images. Send them in a message of their own.")
+        if cancels != self._cancels:
+            return "cancelled"
+        if name.startswith("/skill:"):
+            receipt = await session.run_command(text)
+            assert receipt
+            return await self._await(receipt, cancels)
+        if name == "/compact":
+            await session.compact(*rest)
+            await self._catch_up()
+        else:  # `run_command` would answer with a live event, which could follow the response
+            said = await session._built_in(name, "".join(rest).strip())
+            await self._catch_up()
+            await self._narrator.note(said)
+        return "end_turn"
+
+    async def _await(self, receipt: Receipt, cancels: int) -> schema.StopReason:
+        try:
+            if cancels != self._cancels:  # it came before the prompt was queued
+                await self.session.cancel_prompt(receipt.id)
+            outcome = await receipt.outcome()
+        except asyncio.CancelledError:  # by `$/cancel_request`
+            self.session._actor.tell(Interrupt(Nobody(), receipt.id))
+            raise
+        await self._catch_up()
+        return _stop_reason(outcome)
+
+    async def _catch_up(self) -> None:
+        """Every update of a turn must go out before the response that ends it."""
+        last = await self._last_seq()
+        while self._seq < last and not self._following.done():
+            self._advanced.clear()
+            await self._advanced.wait()
+
+    async def _last_seq(self) -> int:
+        return await self.session._actor.ask(Subscribe, None)
+
+    async def _follow(self) -> None:
+        greeted = False
+        with suppress(ConnectionError, CallboardError):  # which the next prompt will meet too
+            while True:
+                with suppress(SubscriberLagged):
+                    async with self.session.subscribe(after=self._seq) as feed:
+                        greeted = greeted or await self._greet()
+                        async for event in feed:
+                            await self._take(event)
+                        return
+
+    def _stopped_following(self, task: asyncio.Task[None]) -> None:
+        self._advanced.set()
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("Cannot show session %s to the editor", self.session.id, exc_info=error)
+
+    async def _greet(self) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._prompted.wait(), GREETING_DELAY)
+        with suppress(CallboardError):
+            offered = list(map(_offered, await self.session.list_commands()))
+            await self._send(schema.AvailableCommandsUpdate(available_commands=offered))
+            await self._narrator.gauge(await self.session.status())
+        self._approvals.ask()
+        return True
+
+    async def _take(self, event: Event) -> None:
+        self._approvals.apply(event.payload)
+        await self._narrator.tell(event.payload)
+        self._approvals.ask()
+        if isinstance(event.payload, events.SessionModel):
+            await self._send(schema.ConfigOptionUpdate(config_options=[await self.model_option()]))
+        if event.seq:
+            self._seq = event.seq
+            self._advanced.set()
+
+    async def _send(self, update: Any) -> None:
+        await self._editor.session_update(session_id=self.session.id, update=update)
+
+
+def _offered(command: CommandInfo) -> schema.AvailableCommand:
+    hint = schema.UnstructuredCommandInput(hint=_HINTS.get(command.name, "what to do"))
+    return schema.AvailableCommand(
+        name=command.name.removeprefix("/"),
+        description=command.description,
+        input=schema.AvailableCommandInput(hint),
+    )
+
+
+def _stop_reason(outcome: Outcome) -> schema.StopReason:
+    code = outcome.error.code if outcome.error else ""
+    if outcome.kind == "limit":
+        return "max_tokens" if code.endswith("_tokens") else "max_turn_requests"
+    if code == "model.refused":
+        return "refusal"
+    if outcome.kind == "failed" and outcome.error:
+        raise outcome.error
+    return "end_turn" if outcome.kind == "done" else "cancelled"

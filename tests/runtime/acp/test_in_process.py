@@ -1,0 +1,153 @@
+"""What takes a Harness that the command has no flags for: hooks, subagents and small limits."""
+
+import asyncio
+import json
+import socket
+from contextlib import AsyncExitStack
+
+import acp
+import pytest
+
+from callboard import Budget, Limits, coding_tools, subagent, tool
+from callboard.acp import agent
+from callboard.acp.stdio import Lines, converse
+from callboard.hooks import Ask, Hook
+from callboard.testing import Reply, ScriptedModel, call
+from tests.support import echo, never
+
+LINE_LIMIT = 2**16
+
+
+@pytest.fixture
+async def wire(host):
+    """Serves a new Harness on a pair of sockets, and returns the editor's end."""
+    async with AsyncExitStack() as stack:
+
+        async def start(*steps, **options):
+            harness = await host(ScriptedModel(*steps, default="ok"), **options)
+            ours, theirs = socket.socketpair()
+            lines = Lines(*await asyncio.open_connection(sock=theirs, limit=LINE_LIMIT))
+            serving = asyncio.create_task(converse(harness, lines))
+            reader, writer = await asyncio.open_connection(sock=ours)
+            stack.push_async_callback(lambda: serving)
+            stack.callback(writer.close)
+            return reader, writer, serving
+
+        start.stack = stack
+        yield start
+
+
+@pytest.fixture
+def connect(wire, new_editor, work):
+    async def start(*steps, **options):
+        editor = new_editor()
+        reader, editor.writer, editor.serving = await wire(*steps, **options)
+        editor.agent = acp.connect_to_agent(editor, editor.writer, reader)
+        await wire.stack.enter_async_context(editor.agent)
+        await editor.new(work)
+        return editor
+
+    return start
+
+
+async def test_a_subagent_and_a_hook_ask_under_calls_of_their_own(connect, work):
+    hook = Hook(
+        after_tool=lambda ran: Ask("It may be private.") if ran.name == "subagent" else None
+    )
+    steps = call("subagent", prompt="Write."), call("write", file_path="f", content="x")
+    tools = [subagent(), *coding_tools()]
+    editor = await connect(*steps, tools=tools, hooks=[hook], permission="ask")
+    turn = editor.prompt("go")
+    written, kinds, answer = await editor.requests.get()
+    assert (written.title, "allow_always" in kinds) == ("write f", True)
+    answer.set_result("allow_once")
+    result, kinds, answer = await editor.requests.get()
+    assert "It may be private." in result.content[0].content.text
+    assert kinds == ["allow_once", "reject_once"]
+    answer.set_result("reject_once")
+    assert await turn == "end_turn"
+    assert (work / "f").read_text() == "x"
+    assert [("." in c["tool_call_id"], c["status"]) for c in editor.calls()] == [
+        (False, "failed"),
+        (True, "completed"),
+        (True, "failed"),
+    ]
+    assert [s.session_id for s in (await editor.agent.list_sessions()).sessions] == [editor.id]
+
+
+async def test_an_approval_that_expires_is_withdrawn_from_the_editor(connect):
+    options = {"permission": "ask", "limits": Limits(approval_timeout=0.2)}
+    gated = tool(echo, needs_approval=True)
+    editor = await connect(call("echo", text="a"), tools=[gated], **options)
+    turn = editor.prompt("go")
+    *_, answer = await editor.requests.get()
+    await asyncio.wait([answer, turn])
+    assert (answer.cancelled(), turn.result()) == (True, "end_turn")
+
+
+async def test_a_budget_has_its_stop_reason_and_says_which_it_was(connect):
+    editor = await connect(call("echo", text="a"), tools=[echo], turn_budget=Budget(steps=1))
+    assert await editor.prompt("go") == "max_turn_requests"
+    assert "budget of steps" in editor.messages()[-1]
+
+
+async def test_an_editor_that_lags_gets_each_piece_once(connect):
+    async def count(request):
+        for number in range(300):
+            request.emit([f"{number} {'.' * 2000}"])
+            await asyncio.sleep(0)
+        return "end"
+
+    editor = await connect(count, limits=Limits(subscriber_buffer_bytes=1))
+    assert await editor.prompt("go") == "end_turn"
+    assert editor.messages() == ["".join(f"{n} {'.' * 2000}" for n in range(300)) + "end"]
+
+
+async def test_cancelling_the_request_or_closing_the_session_ends_the_turn(connect):
+    editor = await connect(Reply("One", hold=never()), Reply("Two", hold=never()))
+    turn = editor.prompt("a")
+    await editor.sees(editor.messages)
+    turn.cancel()
+    turn = editor.prompt("b")
+    await editor.sees(lambda: "Two" in editor.messages())
+    await editor.agent.close_session(session_id=editor.id)
+    assert await turn == "cancelled"
+
+
+async def test_the_end_of_the_input_keeps_an_approval_and_the_queue(connect, work):
+    options = {"tools": [tool(echo, needs_approval=True)], "permission": "ask"}
+    first = await connect(call("echo", text="a"), **options)
+    turns = first.prompt("one"), first.prompt("two")
+    await first.requests.get()
+    first.writer.write_eof()
+    await asyncio.gather(first.serving, *turns, return_exceptions=True)
+    second = await connect("First.", "Second.", **options)
+    await second.load(first.id, work)
+    (await second.requests.get())[2].set_result("allow_once")
+    await second.sees(lambda: second.messages() == ["First.", "Second."])
+    assert second.messages("user_message_chunk") == ["one", "two"]
+
+
+async def test_a_listing_goes_on_past_pages_that_have_nothing_to_show(connect, work, monkeypatch):
+    monkeypatch.setattr(agent, "PAGE", 1)
+    editor = await connect()
+    for text in "ab":
+        await editor.prompt(text)
+        await editor.new(work)
+    first = await editor.agent.list_sessions()
+    second = await editor.agent.list_sessions(cursor=first.next_cursor)
+    assert [info.title for info in first.sessions + second.sessions] == ["b", "a"]
+
+
+async def test_a_bad_or_oversized_line_fails_alone(wire):
+    reader, writer, _ = await wire()
+    hello = {"jsonrpc": "2.0", "id": 8, "method": "initialize", "params": {"protocolVersion": 9}}
+    large = json.dumps(hello | {"id": "seven", "padding": "x" * 9 * LINE_LIMIT})
+    writer.write(f"{{oops\n\n[]\n{large}\n{json.dumps(hello)}\r\n".encode())
+    *errors, last = [json.loads(await reader.readline()) for _ in range(4)]
+    assert [(e["id"], e["error"]["code"]) for e in errors] == [
+        (None, -32700),
+        (None, -32600),
+        ("seven", -32600),
+    ]
+    assert last["result"]["protocolVersion"] == 1
