@@ -24,7 +24,6 @@ from callboard.messages.plain import JsonObject, plain
 from callboard.messages.values import ToolResult
 from callboard.tools.coding import coding_tools
 from callboard.tools.context import Workspace
-from callboard.tools.files import ConfinedWorkspace
 from callboard.tools.function import ToolLike
 from callboard.tools.launcher import LocalLauncher
 from callboard.tools.launching import Confinement, Launcher
@@ -94,7 +93,7 @@ class Environment:
             home = home.expanduser().absolute()
             confinement = Confinement(settings.launcher, settings.work_dir, home)
         launcher = LocalLauncher(output_dir, threads, self._watchdog, confinement)
-        return ConfinedWorkspace(
+        return Workspace(
             confinement=confinement,
             work_dir=settings.work_dir,
             output_dir=output_dir,

@@ -39,9 +39,12 @@ class Wiring:
             self._tools = ChainMap(dict(self._tools), *served)
 
     def launcher(self) -> LocalLauncher:
-        host, own = self._host, self._settings.launcher
-        confinement = None if own is None else Confinement(own, self._settings.work_dir, host.home)
-        return LocalLauncher(self._output_dir, host.threads, host.watchdog, confinement)
+        host = self._host
+        return LocalLauncher(self._output_dir, host.threads, host.watchdog, self._confinement())
+
+    def _confinement(self) -> Confinement | None:
+        own = self._settings.launcher
+        return None if own is None else Confinement(own, self._settings.work_dir, self._host.home)
 
     def equip(self, processes: Address[TableMessage]) -> tuple[Toolbox, Setup]:
         loader, host, settings, session_id = self._loader, self._host, self._settings, self._id
@@ -54,6 +57,7 @@ class Wiring:
             guidance=self._guidance,
             deps=settings.deps,
             session=loader.session,
+            confinement=self._confinement(),
         )
         respond, screen, around = self._interposed(workspace)
         system = self._system()

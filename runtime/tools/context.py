@@ -21,6 +21,7 @@ from callboard.actors.process_table import TableMessage
 from callboard.messages.errors import CallboardError
 from callboard.messages.plain import clean
 from callboard.tools.guidance import Guidance
+from callboard.tools.launching import Confinement
 
 if TYPE_CHECKING:
     from callboard._session import Session
@@ -45,6 +46,7 @@ class Workspace:
     threads: Threads
     guidance: Guidance = Guidance()
     deps: Any = None
+    confinement: Confinement | None = None
     session: Callable[[], Session] | None = None
 
     @cached_property

@@ -5,34 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from attrs import define
-
 from callboard.messages.values import ToolResult
 from callboard.tools import images, search, text_file
-from callboard.tools.context import ToolContext, ToolFailure, Workspace
-from callboard.tools.launching import Confinement
+from callboard.tools.context import ToolContext, ToolFailure
 
 R = TypeVar("R")
 
 MAX_READ_LINES = 2_000
 MAX_READ_CHARS = 50_000
 MAX_LINE_CHARS = 2_000
-
-
-@define(kw_only=True, slots=False)
-class ConfinedWorkspace(Workspace):
-    """For an Environment, which has no session to tell of its launcher."""
-
-    confinement: Confinement | None
-
-
-def _confinement(workspace: Workspace) -> Confinement | None:
-    if isinstance(workspace, ConfinedWorkspace):
-        return workspace.confinement
-    assert workspace.session
-    loader = workspace.session()._loader
-    launcher = loader.settings.launcher
-    return None if launcher is None else Confinement(launcher, workspace.work_dir, loader.host.home)
 
 
 class FileTools:
@@ -49,7 +30,7 @@ class FileTools:
 
         def run(path: Path) -> ToolResult:
             if path.suffix.lower() in images.SUFFIXES:
-                _, data = images.checked(path, file_path)
+                _, data = images.checked(text_file.load(path), file_path)
                 return ToolResult(f"The image {file_path} follows.", images=[data])
             return ToolResult(_numbered(text_file.view(path, text_file.load(path)), offset, limit))
 
@@ -60,8 +41,7 @@ class FileTools:
         """Create a file, and its folders, or replace all of its content."""
 
         def run(path: Path) -> str:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with text_file.locked(path):
+            with text_file.locked(path, create=True):
                 before = text_file.load(path) if path.exists() else b""
                 text_file.save(path, data := text_file.in_style_of(before, content))
             return f"Wrote {len(data):,} bytes to {file_path}."
@@ -109,17 +89,12 @@ class FileTools:
         return await self._search(context, search.grep, pattern, path or ".")
 
     async def _search(
-        self, context: ToolContext, find: Callable[[Path, Path, str], str], pattern: str, name: str
+        self, context: ToolContext, find: Callable[..., str], pattern: str, name: str
     ) -> str:
-        confinement = _confinement(context._workspace)
+        work_dir, confinement = context._workspace.work_dir, context._workspace.confinement
 
         def run(top: Path) -> str:
-            if confinement and any(path.is_relative_to(top) for path in confinement.hidden):
-                raise ToolFailure(
-                    f"{name} holds files that the sandbox hides; name a folder inside it, "
-                    "or search with a command"
-                )
-            return find(context._workspace.work_dir, top, pattern)
+            return find(work_dir, top, pattern, confinement.hidden if confinement else ())
 
         return await self._at(context, name, run, reading=True)
 
@@ -128,7 +103,7 @@ class FileTools:
     ) -> R:
         """Resolve `name`, check that it is in bounds, and call `run` with it, off the loop."""
         workspace = context._workspace
-        confinement = _confinement(workspace)
+        confinement = workspace.confinement
 
         def confined() -> R:
             # Those that were real paths at the load are not resolved again: a command may have

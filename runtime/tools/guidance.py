@@ -65,13 +65,15 @@ def read(home: Path, work_dir: Path, *, agents_md: bool, skills: bool) -> Guidan
     sections, problems, found = [], [], dict[str, Skill]()
     for folder in reversed(upward[: upward.index(root) + 1]) if agents_md else ():
         try:
-            if (path := folder / "AGENTS.md").exists() and (text := _text(_within(root, path))):
+            if (path := folder / "AGENTS.md").exists() and (
+                text := _text(_within(root, path, home))
+            ):
                 sections.append(f"Instructions from {clean(str(path))}:\n\n{text}")
         except CallboardError as error:
             problems.append(error.message)
     for bound, path in _skill_files(home, work_dir, root) if skills else ():
         try:
-            skill = _skill(_within(bound, path), path.parent.name)
+            skill = _skill(_within(bound, path, home), path.parent.name)
             if len(found) >= MAX_SKILLS and skill.name not in found:
                 raise _unusable(path, f"there are more than {MAX_SKILLS} skills")
             found[skill.name] = skill
@@ -129,9 +131,13 @@ def _text(path: Path) -> str:
     return text.strip()
 
 
-def _within(root: Path, path: Path) -> Path:
+def _within(root: Path, path: Path, home: Path) -> Path:
     if not (real := path.resolve()).is_relative_to(root):
         raise _unusable(path, f"it links to a file outside {root}")
+    if real.is_relative_to(home.resolve()) and not (
+        path.is_relative_to(home) or path.is_relative_to(home.resolve())
+    ):
+        raise _unusable(path, "it links into the Callboard home")
     return real
 
 

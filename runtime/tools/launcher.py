@@ -21,7 +21,7 @@ from callboard._threads import Threads
 from callboard.actors.process_session import KILL_GRACE
 from callboard.messages.commands import Command
 from callboard.messages.errors import CallboardError, out_of_descriptors
-from callboard.tools.launching import Confinement, outer_environment, unavailable
+from callboard.tools.launching import CARRIER, Confinement, outer_environment
 from callboard.tools.reaper import signal_sessions
 from callboard.tools.spool import Spool
 from callboard.tools.watchdog import Watchdog, exit_descriptor, out_of_reach, shell
@@ -50,7 +50,6 @@ class LocalLauncher:
         try:
             spool, argv = Spool(self._output_dir, process_id), [shell(), "-c", command.line]
             if self._confinement:
-                _require_outside(Path(argv[0]), self._confinement.work_dir)
                 argv = self._confinement.wrap(argv, command)
                 command = evolve(command, env=outer_environment(command.env))
             return LocalProcess(argv, command, spool, self._threads, self._watchdog)
@@ -182,14 +181,6 @@ class LocalProcess:
         self._loop.remove_reader(self._exit)
 
 
-def _require_outside(shell: Path, work_dir: Path) -> None:
-    """The watchdog starts this shell ahead of the launcher."""
-    if not shell.is_absolute() or shell.parent.resolve().is_relative_to(work_dir):
-        raise unavailable(
-            f"The host's PATH leads to {shell}, which commands can change. Remove it."
-        )
-
-
 def _pipes(theirs: ExitStack, ours: ExitStack) -> tuple[int, int, int, int]:
     """Return the child's input and output, and our ends of them."""
     stdin, writer = os.pipe()
@@ -226,6 +217,7 @@ def _start(
 
     return watchdog.start(
         argv,
+        confined=CARRIER in command.env,
         cwd=command.cwd,
         env=command.env,
         stdin=stdin,

@@ -17,8 +17,8 @@ from callboard.messages.errors import CallboardError, describe
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 # A variable such as LD_PRELOAD would act on the programs that run before the confinement does. So
 # a command's variables travel inside one other, which unlike an argument `ps` does not show.
-_CARRIER = "CALLBOARD_ENV"
-_UNPACK = f'eval "${_CARRIER}" && unset {_CARRIER} && exec "$@"'
+CARRIER = "CALLBOARD_ENV"
+_UNPACK = f'eval "${CARRIER}" && unset {CARRIER} && exec "$@"'
 _EXPORTABLE = re.compile(r"(?!(E?UID|PPID|SHELLOPTS|BASH\w+)$)[A-Za-z_]\w*", re.ASCII)
 
 
@@ -93,7 +93,7 @@ def outer_environment(env: Mapping[str, str]) -> dict[str, str]:
         word = shlex.quote(f"{name}={value}")
         odd = not _EXPORTABLE.fullmatch(name)
         steps.append(f'set -- /usr/bin/env -- {word} "$@"' if odd else f"export {word}")
-    return {"PATH": SYSTEM_PATH, "HOME": os.path.expanduser("~"), _CARRIER: "\n".join(steps)}
+    return {"PATH": SYSTEM_PATH, "HOME": os.path.expanduser("~"), CARRIER: "\n".join(steps)}
 
 
 def private_paths(home: Path) -> list[Path]:

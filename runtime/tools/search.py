@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ MAX_PATTERN_SIZE = 20_000
 TIME_LIMIT = 20.0
 
 
-def glob(work_dir: Path, top: Path, pattern: str) -> str:
+def glob(work_dir: Path, top: Path, pattern: str, hidden: Collection[Path]) -> str:
     from wcmatch import glob as globbing
 
     pattern = pattern.removeprefix(f"{top}/").removeprefix("./")
@@ -30,13 +30,13 @@ def glob(work_dir: Path, top: Path, pattern: str) -> str:
     depth = None if "**" in pattern else pattern.count("/")
     found = (
         _shown(path, work_dir) + slash
-        for path, slash in _walk(work_dir, top, time.monotonic() + TIME_LIMIT, depth)
+        for path, slash in _walk(work_dir, top, hidden, time.monotonic() + TIME_LIMIT, depth)
         if matcher.match(f"{path.relative_to(top)}{slash}")
     )
     return _listing(found, MAX_FILES, "no files match")
 
 
-def grep(work_dir: Path, top: Path, pattern: str) -> str:
+def grep(work_dir: Path, top: Path, pattern: str, hidden: Collection[Path]) -> str:
     # Unlike `re`, this has a timeout and releases the GIL, so no search can stall the host.
     import regex
 
@@ -66,7 +66,7 @@ def grep(work_dir: Path, top: Path, pattern: str) -> str:
             number, position = number + 1, end + 1
 
     def lines_under(top: Path) -> Iterator[str]:
-        for path, slash in _walk(work_dir, top, deadline):
+        for path, slash in _walk(work_dir, top, hidden, deadline):
             if not slash and not path.is_symlink():
                 with suppress(ToolFailure, FileNotFoundError, PermissionError):
                     yield from lines_of(path)
@@ -102,7 +102,7 @@ def _unrolled_size(pattern: str, flags: int = 0) -> int:
 
 
 def _walk(
-    work_dir: Path, top: Path, deadline: float, depth: int | None = None
+    work_dir: Path, top: Path, hidden: Collection[Path], deadline: float, depth: int | None = None
 ) -> Iterator[tuple[Path, str]]:
     """Yield each path under `top` in name order, with "/" if it is a folder."""
     from pathspec import GitIgnoreSpec
@@ -127,7 +127,7 @@ def _walk(
             if time.monotonic() > deadline:
                 raise TimeoutError
             path, slash = Path(entry), "/" * entry.is_dir(follow_symlinks=False)
-            if entry.name != ".git" and not ignored(path, slash, rules):
+            if entry.name != ".git" and path not in hidden and not ignored(path, slash, rules):
                 yield path, slash
                 if slash and level != depth:
                     with suppress(FileNotFoundError, PermissionError):

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,15 +17,38 @@ from callboard.tools.context import ToolFailure
 MAX_BYTES = 32 * 2**20
 
 
+@contextmanager
+def _folder_of(path: Path, *, create: bool = False) -> Iterator[int]:
+    """`path` was real when it was checked. A command may have put a link in it since."""
+    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+    fd = os.open("/", flags)
+    try:
+        for name in path.parent.parts[1:]:
+            if create and not os.access(name, os.F_OK, dir_fd=fd):
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=fd)
+            above, fd = fd, os.open(name, flags, dir_fd=fd)
+            os.close(above)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _opener(folder: int) -> Callable[[str, int], int]:
+    extra = os.O_NOFOLLOW | os.O_NONBLOCK
+    return lambda name, flags: os.open(name, flags | extra, 0o666, dir_fd=folder)
+
+
 def load(path: Path) -> bytes:
-    status = path.stat()
+    status = path.lstat()
     if stat.S_ISDIR(status.st_mode):
         raise ToolFailure(f"{path} is a folder; list it with glob")
     if not stat.S_ISREG(status.st_mode):
         raise ToolFailure(f"{path} is not a regular file")
     if status.st_size > MAX_BYTES:
         raise ToolFailure(f"{path} is larger than {MAX_BYTES // 2**20} MiB; use a shell command")
-    return path.read_bytes()
+    with _folder_of(path) as folder, open(path.name, "rb", opener=_opener(folder)) as file:
+        return file.read() or b""
 
 
 def view(path: Path, data: bytes) -> str:
@@ -73,9 +96,10 @@ def in_style_of(before: bytes, content: str) -> bytes:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, *, create: bool = False) -> Iterator[None]:
     """Exclude other sessions and processes. The lock is on the folder: `save` replaces the file."""
-    fd = os.open(path.parent, os.O_RDONLY)
+    with _folder_of(path, create=create) as folder:
+        fd = os.open(".", os.O_RDONLY, dir_fd=folder)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield
@@ -86,22 +110,24 @@ def locked(path: Path) -> Iterator[None]:
 def save(path: Path, data: bytes) -> None:
     """Replace the file in one step, so that a crash or a full disk leaves the old one whole."""
     _require_fit(path, len(data))
-    before = path.stat() if path.exists() else None
-    if before and not os.access(path, os.W_OK):
-        raise ToolFailure(f"{path} is read-only")
-    scratch = path.with_name(f".callboard-{secrets.token_hex(6)}.tmp")
-    try:
-        with scratch.open("xb") as file:
-            if before:
-                with suppress(PermissionError):
-                    os.fchown(file.fileno(), before.st_uid, before.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    scratch = f".callboard-{secrets.token_hex(6)}.tmp"
+    with _folder_of(path) as folder:
+        before = os.lstat(path.name, dir_fd=folder) if path.exists() else None
+        if before and not os.access(path, os.W_OK):
+            raise ToolFailure(f"{path} is read-only")
+        try:
+            with open(scratch, "xb", opener=_opener(folder)) as file:
+                if before:
+                    with suppress(PermissionError):
+                        os.fchown(file.fileno(), before.st_uid, before.st_gid)
+                    os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(scratch, path.name, src_dir_fd=folder, dst_dir_fd=folder)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(scratch, dir_fd=folder)
 
 
 def _usual_ending(data: bytes) -> bytes:

@@ -41,7 +41,12 @@ class Watchdog:
         self._closed = False
 
     def start(
-        self, argv: Sequence[str], *, errors: int | None = None, **options: Any
+        self,
+        argv: Sequence[str],
+        *,
+        errors: int | None = None,
+        confined: bool = False,
+        **options: Any,
     ) -> subprocess.Popen[bytes]:
         """Start a program in its own POSIX session. Its stderr is `errors`, or else its stdout."""
         script = f"{REGISTER}&1"
@@ -49,7 +54,7 @@ class Watchdog:
             script, options["pass_fds"] = f"{REGISTER}/dev/fd/{errors}", [errors]
         child = subprocess.Popen(
             ["sh", "-c", script, "sh", *argv],  # under this name, bash reads no start-up file
-            executable=shell(),
+            executable="/bin/sh" if confined else shell(),  # PATH may lead to a work folder
             stderr=self._input(),
             start_new_session=True,
             **options,

@@ -12,7 +12,7 @@ import pytest
 from callboard import Environment, coding_tools
 from callboard.sandbox import Bubblewrap
 from callboard.testing import call
-from callboard.tools import bubblewrap
+from callboard.tools import bubblewrap, text_file
 from tests.support import fails, gone, missing, results
 
 OK = "process exited with code 0"
@@ -177,7 +177,7 @@ async def test_a_shell_planted_on_the_hosts_path_does_not_run(confined, work, ho
     (work / "bash").write_text(f"#!/bin/sh\n: >{home}/escaped")
     (work / "bash").chmod(0o755)
     monkeypatch.setenv("PATH", f"{work}:{os.environ['PATH']}")
-    assert "commands can change" in await sh(await confined(), "true")
+    assert "Read-only" in await sh(await confined(), "true")
     assert not (home / "escaped").exists()
 
 
@@ -245,6 +245,7 @@ def test_an_unavailable_sandbox_says_why(tmp_path):
 async def test_the_file_tools_keep_out_of_a_home_in_the_work_folder(scripted, work):
     home = with_key(work / "h")
     (work / "link").symlink_to(home)
+    (work / "AGENTS.md").symlink_to(home / "auth.json")
     steps = [
         call("read", file_path="h/auth.json"),
         call("read", file_path="link/auth.json"),
@@ -259,7 +260,8 @@ async def test_the_file_tools_keep_out_of_a_home_in_the_work_folder(scripted, wo
     await session.run("Look around.")
     said = [result.text for result in results(model.requests[-1])]
     assert all("hidden by the sandbox" in text for text in said[:4])
-    assert "the-key" not in "".join(said)
+    assert said[4] == "no matches"
+    assert "the-key" not in "".join(said) + model.requests[0].system
     assert "No such file" in said[-1]  # its own output, which lies in the home
     assert not (home / "models.json").exists()
 
@@ -300,3 +302,14 @@ async def test_a_launcher_of_ones_own(confined, work, home):
     assert "ValueError: no terminals" in await sh(environment, "touch ran", tty=True)
     assert "as a list" in await sh(environment, "touch ran")
     assert not (work / "ran").exists()
+
+
+def test_a_link_put_in_after_the_check_is_not_followed(work, home):
+    (work / "link").symlink_to(with_key(home))
+    with pytest.raises(NotADirectoryError):
+        text_file.load(work / "link/auth.json")
+    with pytest.raises(NotADirectoryError):
+        text_file.save(work / "link/auth.json", b"")
+    with pytest.raises(NotADirectoryError), text_file.locked(work / "link/a/b", create=True):
+        pass
+    assert os.listdir(home) == ["auth.json"]
