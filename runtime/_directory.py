@@ -111,6 +111,8 @@ class Directory:
     async def create_child(self, parent: Loader, overrides: dict[str, Any]) -> Session:
         inherited = asdict(parent.settings, recurse=False) | {"auto_name": False}
         inherited["model"] = inherited["model"] or (await parent.session().status()).model
+        if "tools" in overrides:
+            inherited["mcp_servers"] = {}
         loader = self.loader(None, inherited | overrides)
         loader.parent, loader.depth = parent.session_id, parent.depth + 1
         try:

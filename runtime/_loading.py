@@ -83,7 +83,10 @@ class Loader:
     async def create(self, metadata: JsonObject) -> Loaded:
         folder = self.overrides.get("work_dir") or await self.host.reads.run(existing_folder, ".")
         supplied = await self._supplied(metadata)
-        supplied["mcp_servers"] = await self._first_grants(supplied.get("mcp_servers", {}))
+        granted = dict.fromkeys(await self.host.mcp.servers(), True) | supplied.get(
+            "mcp_servers", {}
+        )
+        supplied["mcp_servers"] = {} if self.parent else granted  # a subagent has its parent's
         base = evolve(self.host.defaults, **supplied, work_dir=folder)
         self.settings = settings = base.overridden(self.overrides)
         servers = await self._servers()
@@ -182,15 +185,6 @@ class Loader:
             self.host.capacity.leave_seat()
             await opened.log.close()
             raise
-
-    async def _first_grants(self, supplied: Mapping[str, grants.Grant]) -> dict[str, grants.Grant]:
-        """A subagent has its parent's MCP servers, or none if it has other tools."""
-        if self.parent is None:
-            return {**dict.fromkeys(await self.host.mcp.servers(), True), **supplied}
-        parent = self.directory._handles.get(self.parent)
-        if parent is None or parent._loader.settings.tools is not self.overrides["tools"]:
-            self.overrides = {**self.overrides, "mcp_servers": {}}
-        return {}
 
     async def _servers(self) -> dict[str, Server]:
         if not (granted := self.settings.mcp_servers):
