@@ -17,6 +17,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p callboard
+	$(BIN)/mypy --strict tests/static_types.py
 	$(BIN)/lint-imports
 
 soak: .venv/.dev

@@ -73,6 +73,8 @@ class Ledger:
                 self._open[prompt_id] = event.seq
                 if payload.source == "parent":
                     self._errand = prompt_id
+                elif self._errand and payload.source != "task" and self._errand not in self._open:
+                    self._errand = None  # a user has taken the session on
                 self._owed.pop(prompt_id, None)
             case events.MessageAppended() | events.CommandInvoked():
                 self.queued.pop(payload.prompt_id, None)
@@ -172,7 +174,7 @@ class Ledger:
 
     @property
     def serves_parent(self) -> bool:
-        return self._errand in self._open
+        return self._errand is not None
 
     @property
     def is_idle(self) -> bool:

@@ -91,8 +91,9 @@ class Session(Actor[own.SessionMessage]):
             self._record(turn_id, [payload])
         for notice in self._ledger.owed_notices():
             self._enqueue(Prompt(notice))
-        for prompt_id in self._ledger.queued if loaded.abandon else ():
-            self._queue.tell(commands.Withdraw(prompt_id, "orphaned"))
+        for prompt in self._ledger.queued.values() if loaded.abandon else ():
+            if prompt.source in ("parent", "task"):
+                self._queue.tell(commands.Withdraw(prompt.prompt_id, "orphaned"))
         self._record(None, [], with_status=True)
         self._kernel.tell(Start(self._queue))
 

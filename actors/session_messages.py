@@ -36,7 +36,7 @@ class Loaded:
     release: Callable[[], None]  # gives up the Session's seat
     changes: Sequence[Payload] = ()  # settings that this load overrides
     continue_turn: bool = False
-    abandon: bool = False  # its turn and its queue, since whoever wanted them has gone
+    abandon: bool = False  # the work for its parent, whose call has ended
     failure: CallboardError | None = None  # what stopped the Session before this one
     unpublished: Sequence[Event] = ()  # the end of the log, which subscribers have not been sent
 

@@ -1,6 +1,5 @@
 import dataclasses
 import subprocess
-import sys
 
 import attrs
 import pydantic
@@ -104,17 +103,3 @@ async def test_an_unusable_type_is_refused_before_anything_is_logged(scripted):
     with fails("argument.invalid", "steer"):
         await session.run("go", output_type=int, mode="steer")
     assert types(await session.history()) == ["session.created"]
-
-
-def test_a_type_checker_knows_the_output_and_the_deps(work):
-    (work / "user.py").write_text("""
-from typing import assert_type
-from callboard import Session, ToolContext
-
-async def use(session: Session, context: ToolContext[bytes]) -> None:
-    assert_type((await session.run("go", output_type=list[int])).output, list[int] | None)
-    assert_type(context.deps, bytes)
-""")
-    command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
-    done = subprocess.run(command, cwd=work, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout

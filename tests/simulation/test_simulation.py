@@ -73,6 +73,8 @@ BUGS = {
         "before it was synced",
     ),
 }
+# Tried first, to save time. A change to the actors or the simulator may outdate them.
+LIKELY_SEEDS = {}
 
 
 def test_the_guarantees_hold_in_simulation():
@@ -94,7 +96,10 @@ def test_the_simulator_catches_a_planted_bug(bug, monkeypatch):
     scope = dict(method.__globals__)
     exec(f"from __future__ import annotations\n{source.replace(sound, faulty)}", scope)
     monkeypatch.setattr(method, "__code__", scope[method.__name__].__code__)
-    assert any(complaint in problem for seed in range(1_000) for problem in simulate(seed).problems)
+    seeds = (*LIKELY_SEEDS.get(bug, ()), *range(1_000))
+    caught = (s for s in seeds if any(complaint in problem for problem in simulate(s).problems))
+    assert (seed := next(caught, None)) is not None
+    print("Caught by seed", seed)
 
 
 def test_a_seed_replays_the_same_run_in_another_process():
