@@ -98,8 +98,8 @@ def test_the_simulator_catches_a_planted_bug(bug, monkeypatch):
     monkeypatch.setattr(method, "__code__", scope[method.__name__].__code__)
     seeds = (*LIKELY_SEEDS.get(bug, ()), *range(1_000))
     caught = (s for s in seeds if any(complaint in problem for problem in simulate(s).problems))
-    assert (seed := next(caught, None)) is not None
-    print("Caught by seed", seed)
+    print("Caught by seed", seed := next(caught, None))
+    assert seed is not None
 
 
 def test_a_seed_replays_the_same_run_in_another_process():

@@ -215,10 +215,10 @@ class World:
         life, referee = self.life, self.referee
         is_open = await life.harness._directory.find(child)
         referee.require(not is_open, f"{child} outlived its call")
-        before = len(referee.book(child).records)
+        now = EPOCH + self.loop.now
         await life.promptly(life.harness.resume_session(child))
         await asyncio.sleep(5)
-        added = [record["type"] for record in list(referee.book(child).records.values())[before:]]
+        added = [r["type"] for r in referee.book(child).records.values() if r["ts"] >= now]
         referee.require("turn.started" not in added, f"{child} works on, with no parent")
 
     def require_no_orphans(self, life, processes):
