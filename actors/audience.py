@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from attrs import evolve
 
 from callboard.actors.feed import Deltas, Feed, Weighed
-from callboard.messages import codec, events
+from callboard.actors.ledger import Ledger
+from callboard.actors.outbox import weighed
+from callboard.actors.ports import Page
+from callboard.messages import events
 from callboard.messages.commands import Reply
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
@@ -48,6 +51,11 @@ class Audience:
     def wants_status(self) -> bool:
         return any(feed.wants_status for feed in self._feeds + self._watchers)
 
+    @property
+    def is_attended(self) -> bool:
+        waiters = (waiter for waiting in self._waiting.values() for waiter in waiting)
+        return any(feed.is_open for feed in self._feeds) or any(w.wanted for w in waiters)
+
     def subscribe(self, feed: Feed) -> None:
         self._feeds = [*(other for other in self._feeds if other.is_open), feed]
         if first := self._first_delta:
@@ -63,7 +71,7 @@ class Audience:
         if last_seq - self.seq > MAX_UNPUBLISHED:
             for feed in self._feeds:
                 feed.cut_off()
-        self.publish([(event, len(codec.encode(event))) for event in unpublished])
+        self.publish([weighed(event) for event in unpublished])
         self.seq = last_seq
 
     def wait(self, prompt_id: str, reply: Reply[Outcome]) -> None:
@@ -75,6 +83,8 @@ class Audience:
             feed.push(batch)
         for event, _ in batch:
             if isinstance(payload := event.payload, DELTAS):
+                if getattr(payload, "snapshot", False):
+                    self._block.clear()
                 self._block.append(payload.text)
                 self._first_delta = self._first_delta or event
             elif event.seq:
@@ -83,6 +93,21 @@ class Audience:
                     self._block, self._first_delta = [], None
                 if isinstance(payload, ENDINGS):
                     self.settle(payload)
+
+    def ending_to_fetch(self, prompt_id: str, ledger: Ledger) -> Page | None:
+        """Where the prompt ended, if it has. Whoever awaits an unknown one is told so."""
+        if (span := ledger.span(prompt_id)) is None:
+            text = f"Session {ledger.session_id} has no prompt with the id {prompt_id!r}."
+            self.disappoint(prompt_id, CallboardError("prompt.not_found", text))
+        elif span.ended:
+            return Page(session_id=ledger.session_id, after=span.ended - 1, limit=1)
+        return None
+
+    def settle_from(self, prompt_id: str, fetched: Sequence[Event] | BaseException) -> None:
+        if isinstance(fetched, BaseException):
+            self.disappoint(prompt_id, fetched)
+        else:
+            self.settle(fetched[0].payload)
 
     def settle(self, ending: events.TurnEnded | events.PromptDropped) -> None:
         if isinstance(ending, events.PromptDropped):

@@ -19,7 +19,7 @@ from attrs import frozen
 from callboard.actors.feed import Feed
 from callboard.actors.mailbox import Actor, Dispatcher, Nobody, logger
 from callboard.actors.ports import LogStore, Resource
-from callboard.actors.session_messages import Loaded, Watch
+from callboard.actors.session_messages import Found, Watch
 from callboard.actors.supervisor import Asleep, Awake, Closed, Closing, Opened, Supervisor, Ticket
 from callboard.messages.commands import Close, Reply
 from callboard.messages.errors import CallboardError, harness_closed
@@ -35,7 +35,7 @@ class Open:
 
     reply: Reply[Opened]
     session_id: str
-    load: Callable[[], Awaitable[Loaded]]
+    load: Callable[[], Awaitable[Found]]
     ticket: Ticket
 
 
@@ -70,7 +70,7 @@ class AddWatcher:
 @frozen
 class _Loaded:
     request: Open
-    loaded: Loaded | BaseException
+    loaded: Found | BaseException
 
 
 @frozen
@@ -110,7 +110,7 @@ class Guardian(Actor[GuardianMessage]):
         self._awake: dict[str, Opened] = {}
         self._kept: dict[str, Opened] = {}  # their tools or keys would be lost with them
         self._busy: dict[str, list[Open | Find | Delete]] = {}
-        self._loads: dict[str, asyncio.Future[Loaded]] = {}
+        self._loads: dict[str, asyncio.Future[Found]] = {}
         self._watchers: tuple[Feed, ...] = ()
         self._closers: list[Reply[None]] = []
         self._deadlines: list[asyncio.TimerHandle] = []
@@ -179,7 +179,7 @@ class Guardian(Actor[GuardianMessage]):
             self._busy[request.session_id] = []
             self._loads[request.session_id] = self.spawn(request.load(), partial(_Loaded, request))
 
-    def _loaded(self, request: Open, loaded: Loaded | BaseException) -> None:
+    def _loaded(self, request: Open, loaded: Found | BaseException) -> None:
         del self._loads[request.session_id]
         if isinstance(loaded, BaseException):
             request.reply.fail(harness_closed() if self._closers else loaded)
@@ -194,7 +194,7 @@ class Guardian(Actor[GuardianMessage]):
             ).opened
             self._sessions[request.session_id] = self._awake[request.session_id] = opened
             if self._closers:
-                opened.address.tell(Close(Nobody()))
+                opened.address.tell(Close(Nobody(), handover=True))
                 request.reply.fail(harness_closed())
             else:
                 request.reply.tell(opened)
@@ -217,7 +217,7 @@ class Guardian(Actor[GuardianMessage]):
         for load in self._loads.values():
             load.cancel()
         for session in self._sessions.values():
-            session.address.tell(Close(Nobody(), drain))
+            session.address.tell(Close(Nobody(), drain, handover=True))
         patience = drain + CLOSE_DEADLINE + CLOSE_EACH * len(self._sessions)
         self._deadlines.append(self.after(patience, _Overdue()))
 

@@ -12,11 +12,11 @@ from contextlib import suppress
 import orjson
 from attrs import Factory, define, evolve
 
-from callboard.actors import output
-from callboard.actors.compaction import MAX_TRIES
+from callboard.actors import compaction, output
 from callboard.actors.id_index import IdIndex
 from callboard.actors.transcript import MAY_HAVE_RUN, Transcript
 from callboard.messages import events
+from callboard.messages.conversation import ModelInfo
 from callboard.messages.errors import CallboardError, ErrorInfo
 from callboard.messages.events import CANCELLED_RESULT_CONTENT, CompactionReason, Payload
 from callboard.messages.plain import JsonObject, plain
@@ -82,7 +82,7 @@ class Turn:
         """Bound the compactions, so that none can loop. A precaution is not tried twice."""
         if reason == "threshold":
             return None if self.compactions or self.compaction_failed else reason
-        return reason if self.compactions < MAX_TRIES else None
+        return reason if self.compactions < compaction.MAX_TRIES else None
 
     def spent(self, seconds: float) -> Spent:
         return Spent(self.steps + self.delegated_steps, self.usage.total_tokens, self.cost, seconds)
@@ -227,6 +227,14 @@ class History:
     def awaits_user(self) -> bool:
         return any(call.awaits for call in self.calls.values())
 
+    def gauge(self, model: ModelInfo, preamble_chars: int) -> compaction.Gauge:
+        return compaction.Gauge.of(self.transcript, preamble_chars, model.context_window)
+
+    def plan(self, gauge: compaction.Gauge, reason: CompactionReason) -> compaction.Plan | None:
+        unanswered = self.turn.unanswered if self.turn else 0
+        plan = compaction.plan(self.transcript.messages, unanswered, gauge, reason)
+        return plan if reason == "manual" or plan.is_worthwhile else None
+
     def interruption(self, limit: ErrorInfo | None) -> Payload:
         if limit:
             return events.LimitReached(error=limit)
@@ -261,7 +269,8 @@ class History:
         payloads: list[Payload] = []
         if self.compacting:
             payloads.append(events.CompactionEnded(outcome="interrupted"))
-        if stays and self.transcript.has_draft:
+        # A request may have streamed deltas, which are void, and yet have logged nothing.
+        if turn and stays and (self.transcript.has_draft or not (self.calls or turn.final)):
             payloads.append(events.RequestFailed(kind="crashed"))
         payloads += (
             call.cancelled("resume-recovery")

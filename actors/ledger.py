@@ -148,6 +148,9 @@ class Ledger:
         numbers = self._ended.get(prompt_id)
         return Span(*numbers) if numbers else None
 
+    def has_ended(self, prompt_id: str) -> bool:
+        return prompt_id not in self._open
+
     def original_of(
         self, prompt: events.PromptQueued, leaving: Container[str], *, by_text: bool
     ) -> str | None:

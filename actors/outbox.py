@@ -29,7 +29,7 @@ class Outbox:
             session_id=self.session_id, seq=seq, ts=time.time(), turn_id=turn_id, payload=payload
         )
         if seq is None:
-            return event, _OVERHEAD * _parts(payload) + len(getattr(payload, "text", ""))
+            return weighed(event)
         line = codec.encode(event)
         self.seq = seq
         self.unwritten.append(line)
@@ -42,14 +42,20 @@ class Outbox:
         else:
             self._held.append((self.seq, action))
 
-    def take_batch(self) -> Batch:
-        batch, self.unwritten = Batch(lines=self.unwritten, last_seq=self.seq), []
+    def take_batch(self, *, busy: bool = False) -> Batch:
+        batch, self.unwritten = Batch(lines=self.unwritten, last_seq=self.seq, busy=busy), []
         return batch
 
     def committed(self, seq: int) -> None:
         self._committed = seq
         while self._held and self._held[0][0] <= seq:
             self._held.popleft()[1]()
+
+
+def weighed(event: Event) -> Weighed:
+    if event.seq:
+        return event, _OVERHEAD + len(codec.encode(event))
+    return event, _OVERHEAD * _parts(event.payload) + len(getattr(event.payload, "text", ""))
 
 
 def _parts(payload: Payload) -> int:

@@ -110,13 +110,30 @@ class Batch:
 
     lines: Sequence[bytes]
     last_seq: int
+    busy: bool = False  # they leave work unfinished; set only for a log that has a lease
 
 
 class Log(Resource, Protocol):
     """The right to append to one session. It lasts until `close`, or until its holder dies."""
 
-    def append(self, batch: Batch) -> Awaitable[None]:
+    def append(self, batch: Batch, /) -> Awaitable[None]:
         """Completes once the batch is durable. One append is in flight at a time."""
+
+
+class Lease(Protocol):
+    """On a store that hosts share, a Log lasts only while its host is known to be alive."""
+
+    @property
+    def inherits_work(self) -> bool:
+        """Whether the last owner left work unfinished, and not on purpose."""
+
+    @property
+    def is_held(self) -> bool: ...
+
+    def on_loss(self, call: Callable[[], None]) -> None: ...
+
+    def park(self) -> None:
+        """After this log's close, no host is to take its work up unasked."""
 
 
 @frozen(kw_only=True)
@@ -124,6 +141,25 @@ class OpenLog:
     log: Log
     last_seq: int
     repair: Event | None = None  # the `log.repaired` that opening it added
+    lease: Lease | None = None
+
+
+@frozen(kw_only=True)
+class Create:
+    session_id: str
+    batch: Batch
+
+
+@frozen(kw_only=True)
+class Reopen:
+    session_id: str
+    visit: Callable[[Event], None]
+
+
+@frozen(kw_only=True)
+class ImageKey:
+    session_id: str
+    image_id: str
 
 
 @frozen(kw_only=True)
@@ -155,27 +191,31 @@ class Copy:
 
 
 class LogStore(Resource, Protocol):
-    async def create(self, session_id: str, batch: Batch) -> OpenLog:
+    """A method that names a session which is not there raises `session.not_found`."""
+
+    async def create(self, create: Create, /) -> OpenLog:
         """Start a log with these events, or raise `session.exists`."""
 
-    async def open(self, session_id: str, visit: Callable[[Event], None]) -> OpenLog:
-        """Lock a log, repair it and `visit` each event in order, perhaps on another thread."""
+    async def open(self, reopen: Reopen, /) -> OpenLog:
+        """Lock a log, or raise `session.locked`. Visit each event in order, on any thread."""
 
-    async def read(self, page: Page) -> list[Event]:
+    async def read(self, page: Page, /) -> list[Event]:
         """Takes no lock."""
 
-    async def sessions(self, listing: Listing) -> list[SessionInfo]:
+    async def sessions(self, listing: Listing, /) -> list[SessionInfo]:
         """Newest first. Takes no lock."""
 
-    async def copy(self, copy: Copy) -> None:
+    async def copy(self, copy: Copy, /) -> None:
         """All or nothing. Raises `session.exists` if the target does."""
 
-    async def put_image(self, session_id: str, image_id: str, data: bytes) -> None:
+    async def put_image(self, key: ImageKey, data: bytes, /) -> None:
         """Completes once it is durable."""
 
-    async def get_image(self, session_id: str, image_id: str) -> bytes | None: ...
+    async def get_image(self, key: ImageKey, /) -> bytes | None:
+        """None if the image or its session is not there."""
 
-    async def delete(self, session_id: str) -> None: ...
+    async def delete(self, session_id: str, /) -> None:
+        """Raises `session.locked` if it is open."""
 
 
 async def events_of(

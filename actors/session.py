@@ -26,8 +26,8 @@ from callboard.actors.turn_kernel import TurnKernel
 from callboard.actors.turn_messages import Start, UseModel
 from callboard.messages import commands, events
 from callboard.messages.commands import Accepted, Acknowledge, Close, Prompt, Recipient, Reply
-from callboard.messages.errors import CallboardError, describe, session_closed
-from callboard.messages.events import Payload
+from callboard.messages.errors import CallboardError, describe, session_closed, session_moved
+from callboard.messages.events import SESSION_CLOSED, Payload
 from callboard.messages.values import Outcome
 
 COMMIT_DELAY = 0.015  # seconds that an event may wait for company when nobody waits for it
@@ -60,7 +60,12 @@ class Session(Actor[own.SessionMessage]):
         self._refusal: CallboardError | None = None  # set once it is closing
         self._draining: asyncio.Future[None] | None = None
         self._winding_down: asyncio.Future[None] | None = None
-        self._failed = False
+        self._failed = self._handover = False
+        self._lease = loaded.opened.lease
+        if self._lease:
+            self._lease.on_loss(
+                partial(self.address.tell, commands.Crashed(session_moved(self._id)))
+            )
 
         self._processes = ProcessTable(
             dispatcher, self.address, loaded.launcher, self._limits
@@ -112,6 +117,8 @@ class Session(Actor[own.SessionMessage]):
                 dropped = [events.PromptDropped(prompt_id=i, reason="cleared") for i in ids]
                 self._record(None, dropped, with_status=True)
                 self._answer(reply, self._ledger.status())
+            case commands.TaskEnded(event) if self._handover and event.reason == SESSION_CLOSED:
+                pass  # the next owner finds it lost, and tells the model
             case commands.TaskEnded(event, tail):
                 self._record(None, [event])
                 for notice in self._ledger.owed_notices(tail):
@@ -119,10 +126,7 @@ class Session(Actor[own.SessionMessage]):
             case commands.TaskCollected(task_id):
                 self._queue.tell(commands.Withdraw(notices.prompt_id(task_id), "collected"))
             case own.Fetched(prompt_id, found):
-                if isinstance(found, BaseException):
-                    self._audience.disappoint(prompt_id, found)
-                else:
-                    self._audience.settle(found[0].payload)
+                self._audience.settle_from(prompt_id, found)
             case own.Named():
                 self._named(message)
             case own.Watch(feeds):
@@ -131,7 +135,10 @@ class Session(Actor[own.SessionMessage]):
                 self._begin(loaded)
             case own.Rest():
                 self._rest()
-            case Close(_, drain):
+            case Close(_, drain, handover):
+                if self._lease and not handover:
+                    self._lease.park()
+                self._handover = handover and self._lease is not None
                 self._close(session_closed(self._id), drain)
             case commands.Crashed(error):
                 self.crashed(error)
@@ -149,8 +156,7 @@ class Session(Actor[own.SessionMessage]):
             case commands.AwaitOutcome(reply, prompt_id):
                 self._await_outcome(reply, prompt_id)
             case commands.HasEnded(reply, prompt_id):
-                span = self._ledger.span(prompt_id)
-                self._answer(reply, span is None or span.ended is not None)
+                self._answer(reply, self._ledger.has_ended(prompt_id))
             case commands.Interrupt(_, prompt_id):
                 self._leaving = self._ledger.queued.keys() & {prompt_id, *self._leaving}
                 self._queue.tell(request)
@@ -228,14 +234,10 @@ class Session(Actor[own.SessionMessage]):
         self._look_up(prompt_id)
 
     def _look_up(self, prompt_id: str) -> None:
-        if (span := self._ledger.span(prompt_id)) is None:
-            text = f"Session {self._id} has no prompt with the id {prompt_id!r}."
-            self._audience.disappoint(prompt_id, CallboardError("prompt.not_found", text))
-        elif span.ended:
-            self._outbox.when_durable(partial(self._fetch_outcome, prompt_id, span.ended))
+        if page := self._audience.ending_to_fetch(prompt_id, self._ledger):
+            self._outbox.when_durable(partial(self._fetch_outcome, prompt_id, page))
 
-    def _fetch_outcome(self, prompt_id: str, seq: int) -> None:
-        page = Page(session_id=self._id, after=seq - 1, limit=1)
+    def _fetch_outcome(self, prompt_id: str, page: Page) -> None:
         self.spawn(self._store.read(page), partial(own.Fetched, prompt_id))
 
     # What hooks and subagents ask
@@ -313,11 +315,18 @@ class Session(Actor[own.SessionMessage]):
         self._timer, self._due = None, False
         if self._outbox.unwritten and not self._failed:
             self._writing = True
-            batch = self._outbox.take_batch()
+            batch = self._outbox.take_batch(
+                busy=self._lease is not None and not self._ledger.is_idle
+            )
             self.spawn(self._log.append(batch), partial(own.Written, batch.last_seq))
 
     def _written(self, written: own.Written) -> None:
         self._writing = False
+        if (
+            self._lease and not self._lease.is_held
+        ):  # even if it was written, it is not ours to act on
+            self.crashed(session_moved(self._id))
+            return
         if written.error:
             text = (
                 f"Cannot write the log of session {self._id} ({describe(written.error)}). "
@@ -336,6 +345,8 @@ class Session(Actor[own.SessionMessage]):
             return
         self._refusal = self._refusal if self._failed else error
         self._failed = True
+        if self._lease and error.code == "actor.crashed":  # it would crash the next host too
+            self._lease.park()
         self._supervisor.tell(own.Failing())
         self._kernel.tell(commands.Crashed(error))  # it may be waiting for a dead queue
         self._close(error, 0)
@@ -344,7 +355,8 @@ class Session(Actor[own.SessionMessage]):
             self._wound_down()
 
     def _rest(self) -> None:
-        if self._ledger.is_idle and not (self.address.is_asked or self._children):
+        watched = self._lease and self._audience.is_attended  # they would miss another host's work
+        if self._ledger.is_idle and not (self.address.is_asked or self._children or watched):
             self._close(session_closed(self._id), 0)
         elif not self._refusal:
             self._supervisor.tell(own.Staying())
@@ -352,9 +364,9 @@ class Session(Actor[own.SessionMessage]):
     def _close(self, refusal: CallboardError, drain: float) -> None:
         self._refusal = self._refusal or refusal
         if self._winding_down:
-            self._kernel.tell(Close(Nobody(), drain))
+            self._kernel.tell(Close(Nobody(), drain, self._handover))
         else:
-            self._draining = self._kernel.ask(Close, drain)
+            self._draining = self._kernel.ask(Close, drain, self._handover)
             self._winding_down = self.spawn(self._wind_down(self._draining), own.WoundDown)
 
     def _may_still(self, request: own.Request) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from attrs import frozen
 
@@ -15,7 +15,7 @@ from callboard.actors.ports import Launcher, LogStore, OpenLog, Setup, Toolbox
 from callboard.actors.process_table import TableMessage
 from callboard.actors.turn_messages import UseModel
 from callboard.messages import commands, events
-from callboard.messages.commands import Reply
+from callboard.messages.commands import Recipient, Reply
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Payload
 from callboard.messages.values import Limits
@@ -32,13 +32,64 @@ class Loaded:
     limits: Limits
     launcher: Launcher
     equip: Callable[[Address[TableMessage]], tuple[Toolbox, Setup]]
-    reload: Callable[[int, CallboardError | None], Awaitable[Loaded]]  # given the last `seq` sent
+    reload: Callable[[int, CallboardError | None], Awaitable[Found]]  # given the last `seq` sent
     release: Callable[[], None]  # gives up the Session's seat
     changes: Sequence[Payload] = ()  # settings that this load overrides
     continue_turn: bool = False
     abandon: bool = False  # the work for its parent, whose call has ended
     failure: CallboardError | None = None  # what stopped the Session before this one
     unpublished: Sequence[Event] = ()  # the end of the log, which subscribers have not been sent
+
+
+@frozen
+class Heard:
+    """Events from a session's owner, each with the `seq` that it follows."""
+
+    events: Sequence[tuple[int, Event]]
+
+
+@frozen
+class Behind:
+    """The log is known to reach this far."""
+
+    seq: int
+
+
+@frozen
+class OwnerLeft:
+    closed: bool  # on purpose, so that it is closed for all its holders
+
+
+class Owner(Protocol):
+    """The way to the host that has a session loaded. What it sends may be lost, but not answers."""
+
+    def report_to(self, proxy: Recipient[Heard | Behind | OwnerLeft]) -> None: ...
+
+    def follow(self, wanted: bool) -> None:
+        """Whether it is to send the session's events."""
+
+    def ask(self, request: Request) -> Awaitable[Any]:
+        """Fails with `session.moved` if the owner leaves before it answers."""
+
+    async def latest(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+@frozen(kw_only=True)
+class Followed:
+    """A log that another host has locked, and what it folds to so far."""
+
+    owner: Owner
+    last_seq: int
+    store: LogStore
+    ledger: Ledger
+    reload: Callable[[int, CallboardError | None], Awaitable[Found]]
+    release: Callable[[], None]
+    unpublished: Sequence[Event]
+
+
+Found = Loaded | Followed
 
 
 @frozen
@@ -81,6 +132,12 @@ class Stopped:
     """Its processes are gone, and its log is unlocked."""
 
     failure: CallboardError | None
+    unanswered: Sequence[Request] = ()  # for whoever comes next
+
+
+@frozen
+class Moved:
+    """From a Proxy whose owner has left. It waits for `Rest`, so that no request is lost."""
 
 
 @frozen

@@ -5,7 +5,8 @@
 Requests go to the Session, or wait here in order while there is none. The next Session starts from
 the log, and takes over the subscribers. Crashes are counted, so that a loop of them stops. A log
 that cannot be written is tried again for as long as it takes. An idle Session is let go, and then
-nothing is loaded until somebody asks: the Supervisor sleeps.
+nothing is loaded until somebody asks: the Supervisor sleeps. While another host has the session
+loaded, a Proxy takes the Session's place.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import asyncio
 import copy
 from collections.abc import Sequence
 from enum import Enum
-from typing import Protocol, assert_never
+from typing import Any, Protocol, assert_never
 
 from attrs import frozen
 
@@ -22,6 +23,7 @@ from callboard.actors import session_messages as session
 from callboard.actors.audience import Audience
 from callboard.actors.feed import Feed
 from callboard.actors.mailbox import Actor, Address, Dispatcher, Nobody, logger
+from callboard.actors.proxy import Proxy
 from callboard.actors.session import Session
 from callboard.messages.commands import Close, Crashed, GetStatus, Recipient, Reply
 from callboard.messages.errors import CallboardError, describe, session_closed
@@ -73,7 +75,7 @@ class Closed:
 
 @frozen
 class Peek:
-    """Answered with the status, or with None if that would take loading the session."""
+    """Answered with the status, or with None if the session is not loaded on this host."""
 
     reply: Reply[Status | None]
 
@@ -90,10 +92,10 @@ class _Idle:
 
 @frozen
 class _Reloaded:
-    loaded: session.Loaded | BaseException
+    loaded: session.Found | BaseException
 
 
-_Report = session.Failing | session.Staying | session.Stopped
+_Report = session.Failing | session.Moved | session.Staying | session.Stopped
 SupervisorMessage = (
     session.Request | session.Watch | Peek | Close | _Report | _Retry | _Idle | _Reloaded
 )
@@ -104,7 +106,7 @@ class Supervisor(Actor[SupervisorMessage]):
         self,
         dispatcher: Dispatcher,
         guardian: Recipient[Awake | Asleep | Closing | Closed],
-        loaded: session.Loaded,
+        loaded: session.Found,
         ticket: Ticket,
         watchers: Sequence[Feed],
         idle_timeout: float,
@@ -120,8 +122,8 @@ class Supervisor(Actor[SupervisorMessage]):
         self._audience = Audience(loaded.ledger.settings.metadata)  # lent to each Session in turn
         self._postponed: list[session.Request] = []
         self._peeks: list[Reply[Status | None]] = []
-        self._closers: list[Reply[None]] = []
-        self._pending: asyncio.Future[session.Loaded] | asyncio.TimerHandle | None = None
+        self._closers: list[Close] = []
+        self._pending: asyncio.Future[session.Found] | asyncio.TimerHandle | None = None
         self._failure: CallboardError | None = None
         self._crashes: tuple[float, ...] = ()
         self._delay = 0.0
@@ -135,14 +137,18 @@ class Supervisor(Actor[SupervisorMessage]):
                 self._run()
             case _Idle():
                 self._idle()
-            case session.Stopped(failure):
+            case session.Moved():
+                if self._phase is Phase.RUNNING:
+                    self._let_go()
+            case session.Stopped(failure, unanswered):
+                self._postponed[:0] = unanswered
                 self._stopped(failure)
             case _Retry():
                 self._load()
             case _Reloaded(BaseException() as error):
                 self._not_loaded(error)
             case _Reloaded(loaded):
-                assert isinstance(loaded, session.Loaded)
+                assert isinstance(loaded, session.Found)
                 self._start(loaded)
             case session.Watch(feeds):
                 self._watchers = feeds
@@ -157,25 +163,32 @@ class Supervisor(Actor[SupervisorMessage]):
                 assert_never(message)
         while self._peeks and self._phase in (Phase.RUNNING, Phase.ABSENT):
             peek = self._peeks.pop()
-            self._serve(GetStatus(peek)) if self._phase is Phase.RUNNING else peek.tell(None)
+            is_here = self._phase is Phase.RUNNING and not self._is_proxy
+            self._serve(GetStatus(peek)) if is_here else peek.tell(None)
         if self._closers and self._phase is Phase.ABSENT:
             self._end(session_closed(self._id))
 
     def _serve(self, request: session.Request) -> None:
-        if self._phase is Phase.RUNNING:
+        if self._phase is Phase.RUNNING and self._is_proxy:
+            self._session.tell(request)  # it hands back what it has not answered
+        elif self._phase is Phase.RUNNING:
             self._session.forward(request, request.reply)
         else:
             self._postponed.append(request)
             self._load()
 
-    def _start(self, loaded: session.Loaded) -> None:
-        self._failure = None
-        self._loaded_at = loaded.opened.last_seq
-        self._audience.watch(self._watchers)
-        actor = Session(self.dispatcher, self.address, loaded, self._audience)
-        self._session: Address[session.SessionMessage] = actor.address
+    def _start(self, loaded: session.Found) -> None:
+        self._failure, self._is_proxy = None, isinstance(loaded, session.Followed)
+        self._session: Address[Any]
+        if isinstance(loaded, session.Followed):
+            self._loaded_at = loaded.last_seq
+            self._session = Proxy(self.dispatcher, self.address, loaded, self._audience).address
+        else:
+            self._loaded_at = loaded.opened.last_seq
+            self._audience.watch(self._watchers)
+            self._session = Session(self.dispatcher, self.address, loaded, self._audience).address
         if self._closers:
-            self._session.tell(Close(Nobody()))
+            self._session.tell(Close(Nobody(), 0, self._closers[0].handover))
         self._run()
 
     def _run(self) -> None:
@@ -193,8 +206,11 @@ class Supervisor(Actor[SupervisorMessage]):
         if left > 0:
             self._await(left, _Idle())
         else:
-            self._phase = Phase.LEAVING
-            self._session.tell(session.Rest())
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._phase = Phase.LEAVING
+        self._session.tell(session.Rest())
 
     def _stopped(self, failure: CallboardError | None) -> None:
         self._phase, self._failure = Phase.ABSENT, failure
@@ -206,6 +222,9 @@ class Supervisor(Actor[SupervisorMessage]):
             return
         if self._audience.seq > self._loaded_at:
             self._delay = 0
+        if failure.code == "session.moved":
+            self._load()
+            return
         if failure.code != "actor.crashed":
             self._wait_for_log(failure)
             if self._postponed:
@@ -253,10 +272,10 @@ class Supervisor(Actor[SupervisorMessage]):
         self._await(self._delay, _Retry())
 
     def _close(self, message: Close) -> None:
-        self._closers.append(message.reply)
+        self._closers.append(message)
         self._guardian.tell(Awake(self._id, self.opened))
         self._guardian.tell(Closing(self._id))
-        self._session.tell(Close(Nobody(), message.drain))
+        self._session.tell(Close(Nobody(), message.drain, message.handover))
         self._cancel_pending()
 
     def _await(self, delay: float, message: _Retry | _Idle) -> None:
@@ -281,5 +300,5 @@ class Supervisor(Actor[SupervisorMessage]):
         self._audience.dismiss(self._failure or refusal, failed=self._failure is not None)
         self._guardian.tell(Closed(self._id))
         for closer in self._closers:
-            closer.tell(None)
+            closer.reply.tell(None)
         self.stop(refusal)

@@ -33,7 +33,7 @@ from callboard.messages import commands, events
 from callboard.messages.commands import Acknowledge, Close, Crashed, Recipient, Record, Reply
 from callboard.messages.conversation import ModelReply, ModelRequest
 from callboard.messages.errors import CallboardError, ErrorInfo, ModelError
-from callboard.messages.events import CompactionReason, Payload
+from callboard.messages.events import Payload
 from callboard.messages.values import OutcomeKind
 
 Phase = Enum("Phase", "IDLE MODEL TOOLS STEERS COMPACTING STOPPING")  # TOOLS includes approvals
@@ -196,9 +196,9 @@ class TurnKernel(Actor[own.KernelMessage]):
             work = self._setup.resolve_model(self._history.model)
             self._pending = self.spawn(work, partial(own.Resolved, ticket))
             return
-        gauge = self._gauge(self._model)
+        gauge = self._history.gauge(self._model.info, self._setup.preamble_chars)
         reason = "manual" if self._compactions else self._turn.allowed(gauge.pressure)
-        if reason and (plan := self._plan(gauge, reason)):
+        if reason and (plan := self._history.plan(gauge, reason)):
             self._compact(self._model, plan)
         else:
             self._request(self._model, ticket)
@@ -258,8 +258,8 @@ class TurnKernel(Actor[own.KernelMessage]):
         self._draft, self._failures = None, self._failures + 1
         delay = attempt.retry_delay(error, self._failures, self._setup.limits)
         if error.code == "model.context_overflow" and model:
-            gauge = self._gauge(model).refused()
-            if self._turn.allowed("overflow") and (plan := self._plan(gauge, "overflow")):
+            gauge = self._history.gauge(model.info, self._setup.preamble_chars).refused()
+            if self._turn.allowed("overflow") and (plan := self._history.plan(gauge, "overflow")):
                 self._record(*self._history.request_failed(ErrorInfo.of(error), 0.0))
                 self._compact(model, plan)
                 return
@@ -271,15 +271,6 @@ class TurnKernel(Actor[own.KernelMessage]):
             self._pending = self.after(delay, own.Proceed(self._enter(Phase.MODEL)))
 
     # Compaction
-
-    def _gauge(self, model: Model) -> compaction.Gauge:
-        window = model.info.context_window
-        return compaction.Gauge.of(self._history.transcript, self._setup.preamble_chars, window)
-
-    def _plan(self, gauge: compaction.Gauge, reason: CompactionReason) -> compaction.Plan | None:
-        unanswered = self._turn.unanswered if self._history.turn else 0
-        plan = compaction.plan(self._history.transcript.messages, unanswered, gauge, reason)
-        return plan if reason == "manual" or plan.is_worthwhile else None
 
     def _compact(self, model: Model, plan: compaction.Plan) -> None:
         if plan.reason != "manual":
@@ -356,8 +347,8 @@ class TurnKernel(Actor[own.KernelMessage]):
         if self._at_rest:
             return
         if message.drain > 0:
-            self.after(message.drain, Close(Nobody()))
-        elif self._history.awaits_user:
+            self.after(message.drain, Close(Nobody(), 0, message.handover))
+        elif message.handover or self._history.awaits_user:
             self._stop_work()
         else:
             self._interrupt(commands.Interrupt(Nobody()))
@@ -367,13 +358,13 @@ class TurnKernel(Actor[own.KernelMessage]):
         self._runner.tell(Halt())
 
     def _stopped(self) -> None:
-        """Close what is open. Unless the turn was interrupted, its approvals stay pending."""
+        """Close what is open. Unless the turn was interrupted, it and its approvals stay open."""
         turn = self._history.turn
         ending = turn and turn.verdict
         unlaunched = [c for c in self._history.calls.values() if ending or not c.awaits]
         self._record(*map(calls.never_ran, unlaunched))
         if self._draft:
-            self._record(events.RequestFailed(kind="cancelled"))
+            self._record(events.RequestFailed(kind="cancelled" if ending else "handover"))
         stopped = events.CompactionEnded(outcome="interrupted")
         if self._history.compacting:
             self._record(stopped)

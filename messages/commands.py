@@ -217,6 +217,7 @@ class AuthChecked:
 class Close:
     reply: Reply[None]
     drain: float = 0
+    handover: bool = False  # the host is going: on a shared store, another carries the work on
 
 
 # The log

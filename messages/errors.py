@@ -74,6 +74,11 @@ def session_closed(session_id: str) -> CallboardError:
     )
 
 
+def session_moved(session_id: str) -> CallboardError:
+    text = f"Session {session_id} is changing hosts. Try again."
+    return CallboardError("session.moved", text, retryable=True)
+
+
 def harness_closed() -> CallboardError:
     return CallboardError("harness.closed", "The Harness is closed and disposed. Create a new one.")
 

@@ -1,7 +1,8 @@
 """Callboard hosts many durable LLM agent sessions in one process.
 
 The public API is what this module exports, and its modules `events`, `model`, `hooks`, `sandbox`,
-`otel`, `pydantic_ai`, `sync`, `testing`, `server` and `client`. Every other module is internal.
+`otel`, `pydantic_ai`, `sync`, `postgres`, `stores`, `testing`, `server` and `client`. Every other
+module is internal.
 """
 
 from callboard import events

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from attrs import asdict
@@ -18,20 +18,25 @@ from callboard._session import Session
 from callboard.actors.guardian import Delete, Find, GuardianMessage, Open
 from callboard.actors.mailbox import Address
 from callboard.actors.ports import events_of
-from callboard.actors.session_messages import Loaded, Subscribe
+from callboard.actors.session_messages import Found, Subscribe
 from callboard.actors.supervisor import Opened, Peek
 from callboard.messages.codec import MAX_SEQ
 from callboard.messages.commands import Close
 from callboard.messages.errors import CallboardError, harness_closed
+from callboard.storage.file_store import FileStore
 from callboard.storage.index import SESSION_ID
 from callboard.storage.jsonl import already_exists
+
+if TYPE_CHECKING:
+    from callboard.postgres.cluster import Cluster
 
 
 class Directory:
     def __init__(self, host: Host) -> None:
         self.root: Address[GuardianMessage] | None = None
+        self.cluster: Cluster | None = None
         self.closed = False
-        self._host = host
+        self.host = host
         self._handles: WeakValueDictionary[str, Session] = WeakValueDictionary()
 
     def guardian(self) -> Address[GuardianMessage]:
@@ -44,10 +49,10 @@ class Directory:
 
     def loader(self, session_id: str | None, overrides: dict[str, Any]) -> Loader:
         session_id = valid_id(new_id() if session_id is None else session_id)
-        return Loader(self._host, session_id, overrides, self)
+        return Loader(self.host, session_id, overrides, self)
 
     async def open(
-        self, loader: Loader, load: Callable[[], Awaitable[Loaded]], *, exist_ok: bool = True
+        self, loader: Loader, load: Callable[[], Awaitable[Found]], *, exist_ok: bool = True
     ) -> Session:
         session_id = loader.session_id
         opened = await self.guardian().ask(Open, session_id, load, loader)
@@ -101,11 +106,11 @@ class Directory:
         now = {name: getattr(source.settings, name) for name in inherited}
         overrides = {**source.overrides, **{k: v for k, v in now.items() if v is not None}}
         loader = self.loader(id, overrides)
-        self._host.capacity.take_seat()  # so that a refusal comes before the copy
+        self.host.capacity.take_seat()  # so that a refusal comes before the copy
         try:
-            cut = await fork(self._host.store, source.session_id, loader.session_id, last, at)
+            cut = await fork(self.host.store, source.session_id, loader.session_id, last, at)
         finally:
-            self._host.capacity.leave_seat()
+            self.host.capacity.leave_seat()
         return await self.open(loader, lambda: loader.resume(published=cut))
 
     async def create_child(self, parent: Loader, overrides: dict[str, Any]) -> Session:
@@ -126,9 +131,11 @@ class Directory:
         """Its subagents go first, so that after a crash they can still be found."""
         if session := await self.find(session_id):
             await session.close()
+        elif self.cluster:
+            await self.cluster.close_at_owner(session_id)
         children: list[str] = []
         with suppress(CallboardError):  # a log that cannot be read can still be deleted
-            async for event in events_of(self._host.store, session_id, 0, MAX_SEQ):
+            async for event in events_of(self.host.store, session_id, 0, MAX_SEQ):
                 if event.type == "subagent.started":
                     children.append(event.payload.session_id)
                 elif event.type == "session.forked":
@@ -137,6 +144,8 @@ class Directory:
             with suppress(CallboardError):
                 await self.delete(child)
         await self.guardian().ask(Delete, session_id)
+        if not isinstance(self.host.store, FileStore):  # which keeps it with the log
+            await self.host.threads.run(self.host.remove_output, session_id)
 
 
 def new_id() -> str:

@@ -26,6 +26,7 @@ from callboard._settings import (
     checked_metadata,
     existing_folder,
 )
+from callboard._stores import chosen_store, cluster_for
 from callboard._threads import Threads
 from callboard._tracer import Tracer
 from callboard.actors.capacity import Capacity
@@ -37,7 +38,7 @@ from callboard.actors.guardian import (
     GuardianMessage,
 )
 from callboard.actors.mailbox import Address, Dispatcher, Nobody, to_completion
-from callboard.actors.ports import Listing, Model, Page, Summarizer
+from callboard.actors.ports import Listing, LogStore, Model, Page, Summarizer
 from callboard.actors.supervisor import Opened, Peek
 from callboard.hooks import Hook
 from callboard.mcp.config import McpServers
@@ -94,6 +95,7 @@ class Harness:
         idle_timeout: float | None = 300,
         host_limits: HostLimits | None = None,
         tracing: Tracer | None = None,
+        store: str | LogStore | None = None,
     ) -> None:
         if durability not in ("fsync", "os"):
             raise invalid_argument(f'durability must be "fsync" or "os", not {durability!r}.')
@@ -129,13 +131,14 @@ class Harness:
         threads, watchdog = Threads(), Watchdog()
         reads = FreshReads(threads)
         servers = checked({"mcp_servers": mcp_servers}).get("mcp_servers", {})
+        files = FileStore(self.home_dir / "sessions", threads, fsync=durability == "fsync")
         self._host = Host(
             home=self.home_dir,
             defaults=Settings(**checked(given)),
             configure=configure,
             hooks=checked({"hooks": hooks or ()})["hooks"],
             tracer=tracing,
-            store=FileStore(self.home_dir / "sessions", threads, fsync=durability == "fsync"),
+            store=files if store is None else chosen_store(store),
             catalog=Catalog(self.home_dir, threads),
             threads=threads,
             reads=reads,
@@ -144,9 +147,14 @@ class Harness:
             capacity=Capacity(host_limits or HostLimits()),
         )
         self._directory = Directory(self._host)
+        self._directory.cluster = cluster_for(self._directory)
 
     async def __aenter__(self) -> Self:
-        await self.start()
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -157,8 +165,11 @@ class Harness:
         if directory.closed:
             raise harness_closed()
         if directory.root is None:
-            guardian = Guardian(Dispatcher(), host.store, host.resources, self._idle_timeout)
+            resources = [*host.resources, *filter(None, [directory.cluster])]
+            guardian = Guardian(Dispatcher(), host.store, resources, self._idle_timeout)
             directory.root = guardian.address
+        if directory.cluster:
+            await directory.cluster.start()
 
     async def close(self, *, drain: float = 0) -> None:
         """Close every session, after up to `drain` seconds for running turns to finish.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from attrs import frozen
@@ -40,3 +42,9 @@ class Host:
 
     def output_dir(self, session_id: str) -> Path:
         return self.home / "sessions" / session_id / "output"
+
+    def remove_output(self, session_id: str) -> None:
+        """This blocks."""
+        shutil.rmtree(folder := self.output_dir(session_id), ignore_errors=True)
+        with suppress(OSError):
+            folder.parent.rmdir()

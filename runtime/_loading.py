@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from attrs import Factory, define, evolve
 
+from callboard import _logged
 from callboard._host import Host
 from callboard._settings import Settings, StrPath, checked, existing_folder, same
 from callboard._wiring import Wiring
@@ -21,14 +22,13 @@ from callboard.actors.audience import MAX_UNPUBLISHED
 from callboard.actors.history import History
 from callboard.actors.ledger import Ledger
 from callboard.actors.outbox import Outbox
-from callboard.actors.ports import Model, OpenLog
-from callboard.actors.session_messages import Loaded
+from callboard.actors.ports import Create, ImageKey, Model, OpenLog, Reopen, events_of
+from callboard.actors.session_messages import Followed, Found, Loaded
 from callboard.actors.supervisor import Opened
 from callboard.mcp import grants
 from callboard.mcp.config import Server
-from callboard.messages import codec, events
 from callboard.messages.errors import CallboardError, session_closed
-from callboard.messages.events import Event, Payload
+from callboard.messages.events import Event
 from callboard.messages.plain import JsonObject, clean, plain
 from callboard.messages.values import Image
 from callboard.storage.jsonl import not_found
@@ -39,10 +39,10 @@ from callboard.tools.guidance import Guidance
 if TYPE_CHECKING:
     from callboard._directory import Directory
     from callboard._session import Session
+    from callboard.postgres.link import Link
 
 T = TypeVar("T")
 
-_LOGGED = ("work_dir", "instructions", "permission", "turn_budget", "session_budget")
 
 logger = logging.getLogger("callboard")
 
@@ -73,42 +73,26 @@ class Loader:
     @property
     def is_in_its_log(self) -> bool:
         """Whether the log holds all its overrides, so that a new Loader would do as well."""
-        return all(same(v, getattr(self.host.defaults, k)) for k, v in self._unloggable.items())
-
-    @property
-    def _unloggable(self) -> dict[str, Any]:
-        logged = (*_LOGGED, "model") if isinstance(self.overrides.get("model"), str) else _LOGGED
-        return {name: value for name, value in self.overrides.items() if name not in logged}
+        rest = _logged.rest_of(self.overrides).items()
+        return all(same(value, getattr(self.host.defaults, name)) for name, value in rest)
 
     async def create(self, metadata: JsonObject) -> Loaded:
         folder = self.overrides.get("work_dir") or await self.host.reads.run(existing_folder, ".")
         supplied = await self._supplied(metadata)
-        granted = dict.fromkeys(await self.host.mcp.servers(), True) | supplied.get(
-            "mcp_servers", {}
-        )
+        shared = dict.fromkeys(await self.host.mcp.servers(), True)
+        granted = shared | supplied.get("mcp_servers", {})
         supplied["mcp_servers"] = {} if self.parent else granted  # a subagent has its parent's
         base = evolve(self.host.defaults, **supplied, work_dir=folder)
-        self.settings = settings = base.overridden(self.overrides)
+        self.settings = base.overridden(self.overrides)
         servers = await self._servers()
-        created = events.SessionCreated(
-            format=codec.FORMAT,
-            work_dir=str(folder),
-            metadata=metadata,
-            model=settings.model_name,
-            instructions=settings.instructions,
-            permission=settings.permission,
-            tools=tuple(settings.tools),
-            own_keys=settings.own_keys,
-            guards=settings.guards,
-            turn_budget=self.overrides.get("turn_budget"),
-            session_budget=self.overrides.get("session_budget"),
-            parent=self.parent,
-            depth=self.depth,
-        )
+        created = _logged.creation(self.settings, self.overrides)
+        created = evolve(created, metadata=metadata, parent=self.parent, depth=self.depth)
         found = await self.read_guidance()
         outbox = Outbox(self.session_id, 0)
         event, _ = outbox.stamp(None, created)
-        opened = await self._seated(self.host.store.create, outbox.take_batch())
+        opened = await self._seated(
+            self.host.store.create, Create(session_id=self.session_id, batch=outbox.take_batch())
+        )
         ledger, history, self._born = Ledger(self.session_id), History(), event.ts
         ledger.apply(event)
         history.apply(None, created)
@@ -122,13 +106,17 @@ class Loader:
         failure: CallboardError | None = None,
         *,
         continue_turn: bool = False,
-    ) -> Loaded:
-        """`published` is the last `seq` that subscribers were sent, if the session had any."""
+        follow: bool = True,
+    ) -> Found:
+        """`published` is the last `seq` that subscribers were sent, if the session had any.
+
+        If another host of a shared store has the session, `follow` gives the way to that host.
+        """
         ledger, history = Ledger(self.session_id), History()
         unpublished = deque[Event](maxlen=MAX_UNPUBLISHED)
 
-        if self._born and not failure:  # it was unloaded, and another process may have changed it
-            self.overrides = self._unloggable
+        if self._born and (not failure or self.directory.cluster):  # another may have changed it
+            self.overrides = _logged.rest_of(self.overrides)
 
         def fold(event: Event) -> None:
             if event.seq == 1:
@@ -140,7 +128,9 @@ class Loader:
             if event.seq and event.seq > published:
                 unpublished.append(event)
 
-        opened = await self._seated(self.host.store.open, fold)
+        opened = await self._lock(fold, follow)
+        if not isinstance(opened, OpenLog):
+            return await self._follow(opened, fold, ledger, unpublished)
         async with self._or_unseated(opened):
             logged = ledger.settings
             if logged.work_dir == "." and "work_dir" not in self.overrides:
@@ -154,25 +144,72 @@ class Loader:
                 logger.warning("Session %s resumes without its tools %s", self.session_id, names)
             return evolve(
                 await self._wire(opened, ledger, history, found, await self._servers()),
-                changes=self._changes(logged),
-                continue_turn=continue_turn,
+                changes=_logged.changes(logged, self.settings, self.overrides),
+                continue_turn=continue_turn or bool(opened.lease and opened.lease.inherits_work),
                 abandon=ledger.serves_parent,
                 failure=failure,
                 unpublished=unpublished or ([opened.repair] if opened.repair else ()),
             )
 
-    async def create_or_resume(self, metadata: JsonObject) -> Loaded:
+    async def create_or_resume(self, metadata: JsonObject) -> Found:
         try:
             return await self.resume()
         except CallboardError as error:
             if error.code != "session.not_found":
                 raise
-        return await self.create(metadata)
+        try:
+            return await self.create(metadata)
+        except CallboardError as error:
+            if error.code != "session.exists":  # else another host was first
+                raise
+        return await self.resume()
 
-    async def _seated(self, lock: Callable[[str, T], Awaitable[OpenLog]], argument: T) -> OpenLog:
+    async def _lock(self, fold: Callable[[Event], None], follow: bool) -> OpenLog | Link:
+        reopen, cluster = Reopen(session_id=self.session_id, visit=fold), self.directory.cluster
+        while True:
+            try:
+                return await self._seated(self.host.store.open, reopen)
+            except CallboardError as error:
+                if not (cluster and follow and error.code == "session.locked"):
+                    raise
+            if link := await cluster.link(self.session_id):
+                return link
+
+    async def _follow(
+        self,
+        link: Link,
+        fold: Callable[[Event], None],
+        ledger: Ledger,
+        unpublished: Sequence[Event],
+    ) -> Followed:
+        try:
+            async for event in events_of(self.host.store, self.session_id, 0, link.last_seq):
+                fold(event)
+            logged = ledger.settings
+            theirs = self.host.defaults.reloaded(logged, await self._supplied(logged.metadata))
+            self.settings = theirs.overridden(self.overrides)
+            if self.overrides and _logged.changes(logged, self.settings, self.overrides):
+                text = f"Session {self.session_id} is open on another host, with other settings."
+                raise CallboardError("session.conflict", f"{text} Close it first.")
+            self.metadata = plain(logged.metadata)
+            self.host.capacity.take_seat()
+        except BaseException:
+            link.close()
+            raise
+        return Followed(
+            owner=link,
+            last_seq=link.last_seq,
+            store=self.host.store,
+            ledger=ledger,
+            reload=self.resume,
+            release=self.host.capacity.leave_seat,
+            unpublished=unpublished,
+        )
+
+    async def _seated(self, lock: Callable[[T], Awaitable[OpenLog]], argument: T) -> OpenLog:
         self.host.capacity.take_seat()
         try:
-            return await lock(self.session_id, argument)
+            return await lock(argument)
         except BaseException:
             self.host.capacity.leave_seat()
             raise
@@ -197,33 +234,6 @@ class Loader:
         configure = self.host.configure
         return checked(await configure(self.session_id, metadata) or {}) if configure else {}
 
-    def _changes(self, logged: events.SessionCreated) -> list[Payload]:
-        """Overrides last, so they are logged. What `configure` narrows lasts for this load."""
-        before = events.SessionConfigured(
-            work_dir=logged.work_dir,
-            instructions=logged.instructions,
-            permission=logged.permission,
-            tools=logged.tools,
-            own_keys=logged.own_keys,
-            guards=logged.guards,
-            turn_budget=logged.turn_budget,
-            session_budget=logged.session_budget,
-        )
-        now: dict[str, Any] = {
-            "work_dir": str(self.settings.work_dir),
-            "instructions": self.settings.instructions,
-            "permission": self.settings.permission,
-            "tools": tuple(self.settings.tools),
-            "turn_budget": self.settings.turn_budget,
-            "session_budget": self.settings.session_budget,
-        }
-        after = evolve(before, **{name: now[name] for name in now.keys() & self.overrides.keys()})
-        after = evolve(after, own_keys=self.settings.own_keys, guards=self.settings.guards)
-        changes: list[Payload] = [after] if after != before else []
-        if (model := self.settings.model_name) and model != logged.model:
-            changes.append(events.SessionModel(model=model))
-        return changes
-
     async def resolve_model(self, name: str | None) -> Model:
         settings = self.settings
         if settings.model is None or isinstance(settings.model, str):
@@ -245,7 +255,9 @@ class Loader:
             name = f"image {number}" if isinstance(given, bytes) else clean(str(given))[:200]
             checked.append(await self.host.threads.run(images.checked, given, name))
         for image, data in checked:
-            await self.host.store.put_image(self.session_id, image.id, data)
+            await self.host.store.put_image(
+                ImageKey(session_id=self.session_id, image_id=image.id), data
+            )
         return tuple(image for image, _ in checked)
 
     async def read_guidance(self) -> Guidance:
@@ -267,7 +279,7 @@ class Loader:
         served: list[dict[str, Tool]] = []
         if servers:
             opened, served = await self.host.mcp.attach(servers, self.settings.work_dir, opened)
-        wiring = Wiring(self, guidance, served)
+        wiring = Wiring(self, guidance, served, opened.lease)
         return Loaded(
             opened=opened,
             store=self.host.store,

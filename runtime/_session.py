@@ -239,6 +239,10 @@ class Session:
         task_id = checked_task_id(task_id)
         if not any(task.id == task_id for task in await self.list_background_tasks()):
             return ""
+        if cluster := self._directory.cluster:
+            theirs: str | None = await cluster.at_owner(self.id, "Output", task_id, offset, limit)
+            if theirs is not None:
+                return theirs
         spool = Spool(self._host.output_dir(self.id), task_id)
         return await self._host.threads.run(spool.read, offset or 0, limit)
 
@@ -249,8 +253,12 @@ class Session:
 
     async def close(self) -> None:
         """Interrupt the turn and stop the processes. The queue and approvals wait for a resume."""
-        with suppress(CallboardError):
-            await to_completion(self._actor.ask(commands.Close, 0))
+        try:
+            if (cluster := self._directory.cluster) and not self._actor.stopped:
+                await cluster.close_at_owner(self.id)
+        finally:
+            with suppress(CallboardError):
+                await to_completion(self._actor.ask(commands.Close, 0))
 
     async def stop(self) -> None:
         """Abort, then close."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from callboard._hooking import Hooked
 from callboard.actors import attempt
 from callboard.actors.mailbox import Address
-from callboard.actors.ports import Respond, Screen, Setup
+from callboard.actors.ports import ImageKey, Lease, Respond, Screen, Setup
 from callboard.actors.process_table import TableMessage
 from callboard.tools.coding import default_instructions
 from callboard.tools.context import Workspace
@@ -27,8 +27,13 @@ if TYPE_CHECKING:
 
 class Wiring:
     def __init__(
-        self, loader: Loader, guidance: Guidance, served: Sequence[dict[str, Tool]]
+        self,
+        loader: Loader,
+        guidance: Guidance,
+        served: Sequence[dict[str, Tool]],
+        lease: Lease | None,
     ) -> None:
+        self._lease = lease
         self._loader, self._guidance = loader, guidance
         self._id, self._host, self._settings = loader.session_id, loader.host, loader.settings
         self._output_dir = loader.host.output_dir(self._id)
@@ -56,6 +61,7 @@ class Wiring:
             threads=host.threads,
             guidance=self._guidance,
             deps=settings.deps,
+            lease=self._lease,
             session=loader.session,
             confinement=self._confinement(),
         )
@@ -65,7 +71,9 @@ class Wiring:
         setup = Setup(
             session_id=session_id,
             resolve_model=loader.resolve_model,
-            read_image=lambda image: host.store.get_image(session_id, image.id),
+            read_image=lambda image: host.store.get_image(
+                ImageKey(session_id=session_id, image_id=image.id)
+            ),
             system=system or None,
             preamble_chars=len(system.encode()) + specs,
             summarizer=settings.summarizer,

@@ -10,7 +10,8 @@ from hypothesis import settings
 
 from callboard import Environment, Harness
 from callboard.testing import ScriptedModel
-from tests.support import QUICK
+from tests.support import QUICK, missing
+from tests.support import postgres as postgresql
 from tests.support.model_server import ModelServer
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -124,6 +125,19 @@ def wired(server, host, work):
         return await harness.create_session(id="s", work_dir=work, exist_ok=True, model=model)
 
     return start
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not postgresql.programs():
+        missing("PostgreSQL")
+    with postgresql.running(fsync="off") as server:  # no test cuts the power
+        yield server
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.fresh()
 
 
 @pytest.fixture

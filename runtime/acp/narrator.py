@@ -12,6 +12,7 @@ from acp import schema
 
 from callboard import Event, Session, Status, events
 from callboard.acp.cards import Card, verbatim
+from callboard.actors.ports import ImageKey
 from callboard.messages.values import Image
 
 LIVE_OUTPUT_CHARS = 4_000  # each update replaces the last, so it repeats all that is to be seen
@@ -149,7 +150,7 @@ class Narrator:
         return [
             schema.ImageContentBlock(data=base64.b64encode(data).decode(), mime_type=i.media_type)
             for i in images
-            if (data := await store.get_image(session_id, i.id))
+            if (data := await store.get_image(ImageKey(session_id=session_id, image_id=i.id)))
         ]
 
     async def _end_turn(self, ending: events.TurnEnded) -> None:

@@ -29,7 +29,10 @@ T = TypeVar("T")
 SILENCE = 90.0  # seconds without even a heartbeat, after which a stream counts as lost
 MAX_EVENT_BYTES = 2**30
 _LOST = (aiohttp.ClientError, TimeoutError)
-_WORTH_WAITING = ("client.unreachable", "harness.closed", "harness.not_started", "server.busy")
+_WORTH_WAITING = (
+    *("client.unreachable", "harness.closed", "harness.not_started", "server.busy"),
+    *("session.moved", "store.unavailable"),
+)
 
 _converter = make_converter()
 

@@ -97,11 +97,14 @@ class Call:
 
 
 async def _metadata_of(harness: Harness, session_id: str) -> JsonObject:
-    with suppress(CallboardError):  # which the operation will meet again, once it is authorised
+    try:
         if session := await harness._directory.find(session_id, loaded=True):
             return session.metadata
         for created in await harness.read_history(session_id, limit=1):
             return getattr(created.payload, "metadata", {})
+    except CallboardError as error:  # the operation will meet it again, once it is authorised
+        if error.code == "store.unavailable":  # which must not pass for another tenant's session
+            raise
     return {}
 
 

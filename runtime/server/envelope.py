@@ -42,7 +42,7 @@ _STATUSES = {
     413: ["request.too_large", "prompt.too_large"],
     415: ["request.not_json"],
     429: ["prompt.queue_full", "subscription.limit", "subscription.lagged"],
-    500: ["actor.crashed", "server.error"],
+    500: ["actor.crashed", "log.damaged", "server.error"],
     502: [
         *("model.auth", "model.quota", "model.invalid_request", "model.context_overflow"),
         *("model.network", "model.rate_limit", "model.server", "model.stalled", "model.protocol"),
@@ -58,6 +58,8 @@ _STATUSES = {
         "session.load_failed",
         "log.unavailable",
         "log.write_failed",
+        "session.moved",
+        "store.unavailable",
     ],
 }
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes}

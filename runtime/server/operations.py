@@ -165,6 +165,8 @@ async def close_session(call: Call, _: wire.Nothing) -> wire.Done:
         await session.close()
     else:
         await call.harness.read_history(call.ids["session_id"], limit=0)
+        if cluster := call.harness._directory.cluster:
+            await cluster.close_at_owner(call.ids["session_id"])
     return wire.Done()
 
 

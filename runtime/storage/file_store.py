@@ -15,14 +15,15 @@ import pykka
 from callboard._threads import Threads
 from callboard.actors.log_writer import Append, CloseFile, LogWriter, Rounds
 from callboard.actors.mailbox import Promise, to_completion
-from callboard.actors.ports import Batch, Copy, Listing, OpenLog, Page
-from callboard.messages import codec
+from callboard.actors.ports import Batch, Copy, Create, ImageKey, Listing, OpenLog, Page, Reopen
 from callboard.messages.errors import CallboardError, out_of_descriptors
 from callboard.messages.events import Event
 from callboard.messages.values import SessionInfo
 from callboard.storage import folder, jsonl
-from callboard.storage.index import Index
+from callboard.storage.describing import as_created
+from callboard.storage.index import SESSION_ID, Index
 from callboard.storage.jsonl import JsonlFile
+from callboard.storage.records import creation, records
 
 WRITERS = 4
 
@@ -53,15 +54,17 @@ class FileStore:
         self._writers: list[pykka.ActorRef[LogWriter]] = []
         self._rounds: dict[int, Rounds] = {}
 
-    async def create(self, session_id: str, batch: Batch) -> OpenLog:
+    async def create(self, create: Create) -> OpenLog:
+        session_id, batch = create.session_id, create.batch
+
         def begin(file: JsonlFile) -> tuple[int, None]:
             file.begin(b"".join(batch.lines))
             return batch.last_seq, None
 
         return await self._lock(session_id, begin, batch.lines[0])
 
-    async def open(self, session_id: str, visit: Callable[[Event], None]) -> OpenLog:
-        return await self._lock(session_id, lambda file: file.replay(visit))
+    async def open(self, reopen: Reopen) -> OpenLog:
+        return await self._lock(reopen.session_id, lambda file: file.replay(reopen.visit))
 
     async def read(self, page: Page) -> list[Event]:
         with self._explained(page.session_id):
@@ -82,14 +85,16 @@ class FileStore:
             work = partial(folder.copy, self._root, copy, self._index, fsync=self._fsync)
             await to_completion(self._threads.run(work))
 
-    async def put_image(self, session_id: str, image_id: str, data: bytes) -> None:
-        put = partial(folder.put_image, self._root / session_id, fsync=self._fsync)
-        with self._explained(session_id):
-            await self._threads.run(put, image_id, data)
+    async def put_image(self, key: ImageKey, data: bytes) -> None:
+        put = partial(folder.put_image, self._root / key.session_id, fsync=self._fsync)
+        with self._explained(key.session_id):
+            await self._threads.run(put, key.image_id, data)
 
-    async def get_image(self, session_id: str, image_id: str) -> bytes | None:
-        with self._explained(session_id):
-            return await self._threads.run(folder.get_image, self._root / session_id, image_id)
+    async def get_image(self, key: ImageKey) -> bytes | None:
+        with self._explained(key.session_id):
+            return await self._threads.run(
+                folder.get_image, self._root / key.session_id, key.image_id
+            )
 
     async def delete(self, session_id: str) -> None:
         def remove() -> None:
@@ -108,6 +113,27 @@ class FileStore:
 
         if self._writers:
             await self._threads.run(stop)
+
+    async def _ids(self) -> list[str]:
+        """Oldest first, and then those that a listing leaves out because it cannot read them."""
+
+        def find() -> list[str]:
+            logs = {path.parent.name for path in self._root.glob(f"*/{jsonl.NAME}")}
+            readable = [info.id for info in self._index.newest(None, {}, self._first_line)]
+            return [*readable[::-1], *sorted(filter(SESSION_ID.fullmatch, logs - {*readable}))]
+
+        with self._explained(""):
+            return await self._threads.run(find)
+
+    async def _lines(self, session_id: str) -> dict[int, bytes]:
+        """By `seq`, and as they are stored: a newer release may know more of them."""
+
+        def read() -> dict[int, bytes]:
+            with open(self._root / session_id / jsonl.NAME, "rb") as file:
+                return {record.seq: record.line for record in records(file, session_id)}
+
+        with self._explained(session_id):
+            return await self._threads.run(read)
 
     async def _lock(
         self,
@@ -130,10 +156,7 @@ class FileStore:
         return OpenLog(log=log, last_seq=last_seq, repair=repair)
 
     def _make_folder(self, session_id: str, first: bytes) -> None:
-        _, created = codec.decode(session_id, first)
-        assert created
-        adding = self._index.adding(session_id, created.ts, created.payload.metadata)
-        with suppress(FileExistsError), adding:
+        with suppress(FileExistsError), self._index.adding(creation(session_id, first)):
             (self._root / session_id).mkdir(0o700)
 
     def _sync_root(self, *, create: bool) -> None:
@@ -159,17 +182,7 @@ class FileStore:
             if out_of_descriptors(error):
                 raise
             return None  # being made or deleted, or from a newer release
-        if first.type != "session.created":
-            return None
-        return SessionInfo(
-            id=session_id,
-            created_at=first.ts,
-            updated_at=updated_at,
-            work_dir=first.payload.work_dir,
-            metadata=first.payload.metadata,
-            preview="",
-            parent=first.payload.parent,
-        )
+        return as_created(first, updated_at) if first.type == "session.created" else None
 
     @contextmanager
     def _explained(self, session_id: str) -> Iterator[None]:

@@ -11,16 +11,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from attrs import evolve
-
 from callboard.actors.ports import Copy
-from callboard.messages import codec, events
 from callboard.messages.values import SessionInfo
 from callboard.storage import jsonl
+from callboard.storage.describing import as_changed
 from callboard.storage.index import Index
-from callboard.storage.records import records
+from callboard.storage.records import creation, records
 
-PREVIEW_CHARS = 200
 _IMAGE_ID = re.compile(r"[0-9a-f]{64}")
 
 
@@ -48,8 +45,6 @@ def get_image(folder: Path, image_id: str) -> bytes | None:
 def copy(root: Path, copy: Copy, index: Index, *, fsync: bool) -> None:
     """The rename makes the session, so a crash cannot leave half of one."""
     source, draft = root / copy.source, _scratch(root, index)
-    _, created = codec.decode(copy.target, copy.first.lines[0])
-    assert created
     draft.mkdir(0o700)
     try:
         middle = _lines(source, copy.until)
@@ -64,7 +59,7 @@ def copy(root: Path, copy: Copy, index: Index, *, fsync: bool) -> None:
                 shutil.copy(path, draft / "output")
         if fsync:
             jsonl.sync_folder(draft)
-        with index.adding(copy.target, created.ts, created.payload.metadata):
+        with index.adding(creation(copy.target, copy.first.lines[0])):
             draft.rename(root / copy.target)
     except OSError as error:
         shutil.rmtree(draft)
@@ -93,20 +88,8 @@ def _scratch(root: Path, index: Index) -> Path:
 
 
 def described(folder: Path, info: SessionInfo) -> SessionInfo:
-    """Add what later events say. Only the lines that may be such events are parsed."""
     with suppress(FileNotFoundError), open(folder / jsonl.NAME, "rb") as file:
-        for line in file:
-            if info.preview and b'"session.' not in line[:160]:
-                continue
-            with suppress(ValueError):
-                _, event = codec.decode(info.id, line)
-                match event and event.payload:
-                    case events.SessionName(name=name):
-                        info = evolve(info, name=name)
-                    case events.SessionConfigured(work_dir=work_dir):
-                        info = evolve(info, work_dir=work_dir)
-                    case events.PromptQueued(text=text) if not info.preview:
-                        info = evolve(info, preview=text[:PREVIEW_CHARS])
+        return as_changed(info, file)
     return info
 
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from callboard.messages.events import Event
 from callboard.messages.plain import JsonObject
 from callboard.messages.values import SessionInfo
 from callboard.storage.jsonl import not_found
@@ -33,11 +34,11 @@ class Index:
         self._path = root.with_suffix(".index")
 
     @contextmanager
-    def adding(self, session_id: str, created_at: float, metadata: JsonObject) -> Iterator[None]:
+    def adding(self, created: Event) -> Iterator[None]:
         """Wrap the step that makes the session's folder."""
         with self._changing() as fd:
             yield
-            self._append(fd, _line(session_id, created_at, _hashes(metadata)))
+            self._append(fd, _line(created.session_id, created.ts, tags(created.payload.metadata)))
 
     @contextmanager
     def unlisted(self) -> Iterator[None]:
@@ -49,7 +50,7 @@ class Index:
     def newest(
         self, before: str | None, metadata: JsonObject, read: Callable[[str], SessionInfo | None]
     ) -> Iterator[SessionInfo]:
-        data, wanted = self._load(read), _hashes(metadata)
+        data, wanted = self._load(read), tags(metadata)
         end = len(data) if before is None else data.rfind(f"\n{before} ".encode(errors="replace"))
         if end < 0:
             raise not_found(str(before))
@@ -77,9 +78,7 @@ class Index:
             if (line := known.get(name)) and _UNKNOWN not in line[0]:
                 lines.append((float(line[2]), line[0]))
             elif info := read(name):
-                lines.append(
-                    (info.created_at, _line(name, info.created_at, _hashes(info.metadata)))
-                )
+                lines.append((info.created_at, _line(name, info.created_at, tags(info.metadata))))
             else:
                 lines.append((math.inf, _line(name, math.inf, [_UNKNOWN])))
         data = b" ".join([*(line for _, line in sorted(lines)), b"\n"]) + stamp
@@ -134,6 +133,7 @@ def _line(session_id: str, created_at: float, hashes: list[bytes]) -> bytes:
     return b"\n%b %.6f %b" % (session_id.encode(), created_at, b",".join(hashes))
 
 
-def _hashes(metadata: JsonObject) -> list[bytes]:
+def tags(metadata: JsonObject) -> list[bytes]:
+    """Whatever has these items has these tags. Only text is tagged, since 1 equals 1.0."""
     texts = (f"{key}={value}" for key, value in metadata.items() if isinstance(value, str))
     return [b"%08x" % zlib.crc32(text.encode()) for text in texts]

@@ -40,11 +40,7 @@ class JsonlFile:
                 raise BlockingIOError  # deleted and made again while we were opening it
         except BlockingIOError:
             self.close()
-            raise CallboardError(
-                "session.locked",
-                f"Session {folder.name} is open in another Harness or process. Close it there.",
-                retryable=True,
-            ) from None
+            raise locked(folder.name) from None
         except BaseException:
             self.close()
             raise
@@ -228,3 +224,8 @@ def already_exists(session_id: str) -> CallboardError:
     return CallboardError(
         "session.exists", f"Session {session_id} already exists. Resume it, or pass exist_ok=True."
     )
+
+
+def locked(session_id: str) -> CallboardError:
+    text = f"Session {session_id} is open in another Harness or process. Close it there."
+    return CallboardError("session.locked", text, retryable=True)

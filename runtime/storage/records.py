@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from attrs import define
 
 from callboard.messages import codec
+from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
 
 # A tool's input could hold such an object too, but there it would not end its line.
@@ -71,3 +72,19 @@ def _salvaged(line: bytes, session_id: str) -> tuple[Piece, ...]:
     head, zero, rest = line.removesuffix(last.data).partition(b"\0")
     first = _piece(head, session_id)
     return (first, Piece(zero + rest), last) if first.seq else (Piece(head + zero + rest), last)
+
+
+def creation(session_id: str, first_line: bytes) -> Event:
+    _, event = codec.decode(session_id, first_line)
+    if not (event and event.type == "session.created"):
+        raise CallboardError("log.damaged", f"Session {session_id} has lost its first event.")
+    return event
+
+
+def events_in(session_id: str, lines: Iterable[bytes]) -> list[Event]:
+    """Decode lines that were stored whole. Types that this release does not know are left out."""
+    try:
+        return [event for line in lines if (event := codec.decode(session_id, line)[1])]
+    except ValueError as error:
+        text = f"A line of session {session_id} was changed in its store: {error}"
+        raise CallboardError("log.damaged", text[:500]) from error

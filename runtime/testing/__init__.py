@@ -1,5 +1,6 @@
-"""Test your own agents with no network: a model that plays a script."""
+"""Test your own agents with no network, on a model that plays a script; and your own store."""
 
+from callboard.testing.conformance import StoreConformance
 from callboard.testing.scripted import Reply, ScriptedModel, call
 
-__all__ = ["Reply", "ScriptedModel", "call"]
+__all__ = ["Reply", "ScriptedModel", "StoreConformance", "call"]

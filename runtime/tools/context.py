@@ -16,7 +16,7 @@ from typing_extensions import TypeVar
 
 from callboard._threads import Threads
 from callboard.actors.mailbox import Address
-from callboard.actors.ports import Report
+from callboard.actors.ports import Lease, Report
 from callboard.actors.process_table import TableMessage
 from callboard.messages.errors import CallboardError
 from callboard.messages.plain import clean
@@ -47,6 +47,7 @@ class Workspace:
     guidance: Guidance = Guidance()
     deps: Any = None
     confinement: Confinement | None = None
+    lease: Lease | None = None
     session: Callable[[], Session] | None = None
 
     @cached_property
@@ -63,11 +64,17 @@ class Workspace:
         """Keeps the reads and writes of one batch in call order."""
         return asyncio.Lock()
 
+    def require_owner(self) -> None:
+        """A host that was frozen may wake with work in hand that is no longer its own."""
+        if self.lease and not self.lease.is_held:
+            raise ToolFailure("This host has lost the session.")
+
     async def in_thread(self, function: Callable[[*Args], R], *args: *Args) -> R:
         """The slot stays taken until the thread is free, even if the call is cancelled first."""
         loop, slots = asyncio.get_running_loop(), self.thread_slots
 
         def call() -> R:
+            self.require_owner()
             try:
                 return function(*args)
             except StopIteration as error:  # which no asyncio future can carry

@@ -23,7 +23,7 @@ class Spool:
             self.is_open = False
         try:
             if not self._size:
-                self.path.parent.mkdir(0o700, exist_ok=True)
+                self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with open(self.path, "ab", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
                 file.write(text.encode())
         except OSError:

@@ -82,6 +82,7 @@ class Toolbox:
             if name not in self._tools:
                 known = ", ".join(spec.name for spec in self.specs) or "none"
                 raise ToolFailure(f"There is no tool named {name!r}. The tools are: {known}.")
+            self._workspace.require_owner()
             context = ToolContext(self._workspace, call_id, report)
             result = await self._tools[name]._run(arguments, context)
         except (ToolFailure, CallboardError) as error:

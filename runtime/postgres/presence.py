@@ -1,0 +1,113 @@
+"""A host's lease: one row, whose expiry is by the database's clock, and which covers all it owns.
+
+Whoever finds an expired row deletes it, which frees that host's sessions. The host itself gives
+them up a little sooner, by its own clock, since it may not be able to ask. No lease is revived:
+the host starts a new one, with nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+
+from callboard.messages.errors import CallboardError
+from callboard.postgres.connection import Connection
+
+EVERYONE = "callboard"  # the channel on which a host says that it has left
+TRUSTED = 0.9  # of the lease, counted from before the renewal was sent
+
+_JOIN = """
+WITH left_before AS (DELETE FROM callboard_hosts WHERE address = %(address)s)
+INSERT INTO callboard_hosts
+VALUES (%(id)s, %(address)s, clock_timestamp() + make_interval(secs => %(lease)s))
+"""
+_RENEW = """
+UPDATE callboard_hosts SET expires_at = clock_timestamp() + make_interval(secs => %(lease)s)
+WHERE id = %(id)s AND expires_at > clock_timestamp()
+RETURNING EXISTS (SELECT FROM callboard_hosts WHERE expires_at <= clock_timestamp())
+"""
+_SWEEP = """
+DELETE FROM callboard_mail WHERE address NOT IN (SELECT address FROM callboard_hosts);
+UPDATE callboard_sessions SET token = NULL WHERE owner IS NULL AND token IS NOT NULL AND NOT busy;
+"""
+_REAP = f"""
+DELETE FROM callboard_hosts WHERE expires_at <= clock_timestamp();
+{_SWEEP} NOTIFY {EVERYONE}
+"""
+
+logger = logging.getLogger("callboard")
+
+
+class Presence:
+    def __init__(self, connection: Connection, lease: float) -> None:
+        self.address = f"callboard_{secrets.token_hex(8)}"  # for its mail; it outlasts a lease
+        self.lease = lease
+        self.on_lapse: list[Callable[[], None]] = []
+        self._connection = connection
+        self._id: int | None = None
+        self._until = 0.0
+        self._deadline: asyncio.TimerHandle | None = None
+        self._joining = asyncio.Lock()
+        self._beating: asyncio.Task[None] | None = None
+
+    @property
+    def id(self) -> int | None:
+        """None if the lease has run out, even if a freeze has kept its timer from saying so."""
+        return self._id if time.monotonic() < self._until else None
+
+    async def join(self) -> int:
+        async with self._joining:
+            if (host := self.id) is None:
+                self._lapse()
+                await self._extend(_JOIN, host := secrets.randbits(63))
+                self._beating = self._beating or asyncio.create_task(
+                    self._beat(), context=Context()
+                )
+            return host
+
+    async def close(self) -> None:
+        if self._beating:
+            self._beating.cancel()
+            await asyncio.wait([self._beating])
+            self._lapse(expected=True)
+            with suppress(CallboardError):  # then its lease runs out instead
+                leave = f"DELETE FROM callboard_hosts WHERE address = '{self.address}'"
+                await self._connection.run(f"{leave}; {_SWEEP} NOTIFY {EVERYONE}")
+        await self._connection.close()
+
+    async def _beat(self) -> None:
+        while True:
+            with suppress(CallboardError):
+                match await self._extend(_RENEW, await self.join()):
+                    case [(True,)]:
+                        await self._connection.run(_REAP)
+                    case []:
+                        self._lapse()
+            await asyncio.sleep(self.lease / 10)
+
+    async def _extend(self, sql: str, host: int) -> list[tuple[bool]]:
+        until = time.monotonic() + self.lease * TRUSTED
+        values = {"id": host, "address": self.address, "lease": self.lease}
+        rows = await self._connection.run(sql, values)
+        if sql is _JOIN or (rows and self.id == host):
+            if self._deadline:
+                self._deadline.cancel()
+            self._id, self._until, loop = host, until, asyncio.get_running_loop()
+            self._deadline = loop.call_later(
+                until - time.monotonic(), self._lapse, context=Context()
+            )
+        return rows
+
+    def _lapse(self, *, expected: bool = False) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._id = self._deadline = None
+            if not expected:
+                logger.warning("This host's lease ran out, so it gives up its sessions")
+            for call in self.on_lapse:
+                call()

@@ -1,0 +1,83 @@
+"""The tables, and the steps that bring a database up to them."""
+
+from __future__ import annotations
+
+from callboard.messages.errors import CallboardError
+from callboard.postgres.connection import Connection
+
+# Only ever add a step: databases in use have run the earlier ones.
+STEPS = [
+    """
+    CREATE TABLE callboard_hosts (
+        id bigint PRIMARY KEY,
+        address text NOT NULL,
+        expires_at timestamptz NOT NULL
+    );
+    -- An append changes no indexed column, so with room on its page it touches no index.
+    CREATE TABLE callboard_sessions (
+        key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        id text NOT NULL UNIQUE,
+        created_at float8 NOT NULL,
+        updated_at timestamptz NOT NULL DEFAULT now(),
+        tags text[] NOT NULL,
+        last_seq bigint NOT NULL,
+        owner bigint REFERENCES callboard_hosts ON DELETE SET NULL,
+        token bigint,  -- of the latest claim; kept with no owner while there may be work to adopt
+        busy boolean NOT NULL DEFAULT false
+    ) WITH (fillfactor = 70);
+    CREATE INDEX ON callboard_sessions (created_at, key);
+    CREATE INDEX ON callboard_sessions USING gin (tags);
+    CREATE INDEX ON callboard_sessions (owner) WHERE owner IS NOT NULL;
+    CREATE INDEX ON callboard_sessions (token) WHERE owner IS NULL AND token IS NOT NULL;
+    CREATE TABLE callboard_events (
+        session bigint NOT NULL,
+        seq bigint NOT NULL,
+        line text NOT NULL,
+        type text GENERATED ALWAYS AS (split_part(split_part(line, '"type":', 2), '"', 2)) STORED,
+        PRIMARY KEY (session, seq)
+    );
+    CREATE INDEX ON callboard_events (session) WHERE type LIKE 'session.%';
+    CREATE TABLE callboard_images (
+        session bigint REFERENCES callboard_sessions ON DELETE CASCADE,
+        id text,
+        data bytea NOT NULL,
+        PRIMARY KEY (session, id)
+    );
+    CREATE UNLOGGED TABLE callboard_mail (
+        address text,
+        number bigint GENERATED ALWAYS AS IDENTITY,
+        body bytea NOT NULL,
+        PRIMARY KEY (address, number)
+    );
+    """,
+]
+
+_LOCK = 0x63616C6C626F6172  # "callboar"
+_LOOK = "SELECT current_setting('server_encoding'), to_regclass('callboard_schema') IS NOT NULL"
+_STEP = """
+SELECT pg_advisory_xact_lock({lock});
+CREATE TABLE IF NOT EXISTS callboard_schema (version integer PRIMARY KEY);
+DO $step$ BEGIN
+    IF NOT EXISTS (SELECT FROM callboard_schema WHERE version = {version}) THEN
+        {step}
+        INSERT INTO callboard_schema VALUES ({version});
+    END IF;
+END $step$
+"""
+
+
+async def bring_up(connection: Connection) -> None:
+    """Hosts that start together take turns. One that finds it current needs no right to create."""
+    [(encoding, exists)] = await connection.run(_LOOK)
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        text = f"The database's encoding is {encoding}. Create one with ENCODING 'UTF8'."
+        raise CallboardError("store.unsupported", text)
+    found = len(await connection.run("SELECT version FROM callboard_schema")) if exists else 0
+    if found > len(STEPS):
+        raise CallboardError(
+            "log.newer_format",
+            f"The database has version {found} of the schema, and this release knows up to "
+            f"{len(STEPS)}. Upgrade callboard to use it.",
+        )
+    for version, step in enumerate(STEPS[found:], found + 1):
+        await connection.run(_STEP.format(lock=_LOCK, version=version, step=step))

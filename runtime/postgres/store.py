@@ -1,0 +1,186 @@
+"""The LogStore that keeps sessions in PostgreSQL, each event as the line that a file would hold."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from operator import attrgetter
+from typing import Any
+
+from callboard.actors.mailbox import to_completion
+from callboard.actors.ports import Batch, Copy, Create, ImageKey, Listing, OpenLog, Page, Reopen
+from callboard.messages.codec import MAX_SEQ
+from callboard.messages.errors import CallboardError, invalid_argument
+from callboard.messages.events import Event
+from callboard.messages.plain import JsonObject
+from callboard.messages.values import SessionInfo
+from callboard.postgres import schema, statements
+from callboard.postgres.connection import Connection, parse
+from callboard.postgres.presence import Presence
+from callboard.postgres.writer import Claim, Writer
+from callboard.storage.describing import session_info
+from callboard.storage.index import SESSION_ID, tags
+from callboard.storage.jsonl import already_exists, locked, not_found
+from callboard.storage.records import creation, events_in
+
+READERS = 2
+TIMEOUT = 30.0  # seconds for a statement, but for appends and the lease, which have the lease's
+PAGE = 500  # events that are decoded without a pause for the loop
+
+
+class PostgresStore:
+    """One Harness's way to the database. The Harness starts it and closes it.
+
+    A host's sessions are freed when it has been silent for `lease` seconds. Without `adopt`, this
+    one takes up only the sessions that it is asked for.
+    """
+
+    def __init__(self, url: str, *, lease: float = 10, adopt: bool = True) -> None:
+        if not (isinstance(lease, int | float) and 1 <= lease <= 3_600):
+            raise invalid_argument(f"lease must be from 1 to 3,600 seconds, not {lease!r}.")
+        self._options, self._adopts = parse(url), adopt
+        self._readers = [Connection(self._options, TIMEOUT) for _ in range(READERS)]
+        self._presence = Presence(Connection(self._options, lease / 3), lease)
+        self._writer = Writer(Connection(self._options, lease), self._presence)
+        self._starting, self._has_schema = asyncio.Lock(), False
+
+    async def create(self, create: Create, /) -> OpenLog:
+        session_id, batch = create.session_id, create.batch
+        async with self._claiming(session_id, already_exists(session_id)) as claim:
+            values = {"owner": claim.host, "token": claim.token, **_new(session_id, batch, batch)}
+            for claim.key, claim.last_seq in await self._run(statements.CREATE, **values):
+                return OpenLog(log=claim, last_seq=claim.last_seq, lease=claim)
+            raise already_exists(session_id)
+
+    async def open(self, reopen: Reopen, /) -> OpenLog:
+        session_id = reopen.session_id
+        async with self._claiming(session_id, locked(session_id)) as claim:
+            values = {"id": session_id, "owner": claim.host, "token": claim.token}
+            if not (rows := await self._run(statements.CLAIM, **values)):
+                raise await self._refusal(session_id)
+            [(claim.key, claim.last_seq, claim.inherits_work)] = rows
+            async for page in self._pages(Page(session_id=session_id, until=claim.last_seq)):
+                for event in events_in(session_id, page.values()):
+                    reopen.visit(event)
+            return OpenLog(log=claim, last_seq=claim.last_seq, lease=claim)
+
+    async def read(self, page: Page, /) -> list[Event]:
+        events: list[Event] = []
+        async for lines in self._pages(page):
+            events += events_in(page.session_id, lines.values())
+            if page.limit is not None and len(events) >= page.limit:
+                break
+        return events[: page.limit]
+
+    async def sessions(self, listing: Listing, /) -> list[SessionInfo]:
+        place: Any = math.inf, 0
+        if (before := listing.before) is not None:
+            if not (SESSION_ID.fullmatch(before) and (rows := await self._find(before))):
+                raise not_found(before)
+            [place] = rows
+        found: list[SessionInfo] = []
+        while (wanted := min(listing.limit - len(found), PAGE)) > 0:
+            values = {"tags": _tags(listing.metadata), "time": place[0], "key": place[1]}
+            size = max(wanted, 100) if listing.metadata else wanted
+            rows = await self._run(statements.LIST, **values, limit=size)
+            for session_id, updated_at, lines, *_ in rows:
+                with suppress(CallboardError):  # it is from a newer release
+                    info = session_info(session_id, [line.encode() for line in lines], updated_at)
+                    found += [info] * (listing.metadata.items() <= info.metadata.items())
+            if len(rows) < size:
+                break
+            place = rows[-1][-2:]
+        return found[: listing.limit]
+
+    async def copy(self, copy: Copy, /) -> None:
+        values = {"source": copy.source, "until": copy.until, "images": list(copy.images)}
+        values |= {"rest": _texts(copy.rest), **_new(copy.target, copy.first, copy.rest)}
+        if not await self._run(statements.COPY, **values):
+            source_exists = await self._find(copy.source)
+            raise already_exists(copy.target) if source_exists else not_found(copy.source)
+
+    async def put_image(self, key: ImageKey, data: bytes, /) -> None:
+        values = {"id": key.session_id, "image": key.image_id, "data": data}
+        if not await self._run(statements.PUT_IMAGE, **values):
+            raise not_found(key.session_id)
+
+    async def get_image(self, key: ImageKey, /) -> bytes | None:
+        rows = await self._run(statements.GET_IMAGE, id=key.session_id, image=key.image_id)
+        return rows[0][0] if rows else None
+
+    async def delete(self, session_id: str, /) -> None:
+        if not await self._run(statements.DELETE, id=session_id):
+            raise await self._refusal(session_id)
+
+    async def close(self) -> None:
+        await asyncio.gather(self._writer.close(), *(reader.close() for reader in self._readers))
+        await self._presence.close()
+
+    async def _start(self) -> None:
+        async with self._starting:
+            if not self._has_schema:
+                await schema.bring_up(self._readers[0])
+                self._has_schema = True
+
+    async def _run(self, sql: str, **values: object) -> list[Any]:
+        if not self._has_schema:
+            await self._start()
+        return await min(self._readers, key=attrgetter("users")).run(sql, values)
+
+    @asynccontextmanager
+    async def _claiming(self, session_id: str, if_ours: CallboardError) -> AsyncIterator[Claim]:
+        """A claim that fails is released, since it may have been made all the same."""
+        await self._start()
+        claim = Claim(self._writer, session_id, await self._presence.join())
+        if self._writer.claims.setdefault(session_id, claim) is not claim:
+            raise if_ours
+        try:
+            yield claim
+        except BaseException:
+            await to_completion(claim.close())
+            raise
+
+    async def _pages(self, page: Page) -> AsyncIterator[dict[int, bytes]]:
+        after, size = page.after, min(page.limit or PAGE, PAGE)
+        until = MAX_SEQ if page.until is None else page.until
+        while True:
+            values = {"id": page.session_id, "after": after, "until": until, "limit": size}
+            if not (rows := await self._run(statements.READ, **values)):
+                raise not_found(page.session_id)
+            yield {seq: line.encode() + b"\n" for seq, line in rows if seq}
+            if len(rows) < size or (after := rows[-1][0] or until) >= until:
+                return
+
+    async def _find(self, session_id: str) -> list[Any]:
+        return await self._run(statements.FIND, id=session_id)
+
+    async def _refusal(self, session_id: str) -> CallboardError:
+        return locked(session_id) if await self._find(session_id) else not_found(session_id)
+
+    async def _ids(self) -> list[str]:
+        return [session_id for (session_id,) in await self._run(statements.IDS)]
+
+    async def _lines(self, session_id: str) -> dict[int, bytes]:
+        pages = self._pages(Page(session_id=session_id))
+        return {seq: line async for page in pages for seq, line in page.items()}
+
+
+def _new(session_id: str, first: Batch, last: Batch) -> dict[str, Any]:
+    created = creation(session_id, first.lines[0])
+    return {
+        "id": session_id,
+        "created_at": created.ts,
+        "tags": _tags(created.payload.metadata),
+        "last_seq": last.last_seq,
+        "lines": _texts(first),
+    }
+
+
+def _texts(batch: Batch) -> list[str]:
+    return [line[:-1].decode() for line in batch.lines]
+
+
+def _tags(metadata: JsonObject) -> list[str]:
+    return [tag.decode() for tag in tags(metadata)]

@@ -1,0 +1,185 @@
+import asyncio
+import time
+from contextlib import suppress
+
+import pytest
+
+from callboard import CallboardError, coding_tools, find_dangling_tool_use_ids, subagent, tool
+from callboard.testing import Reply, ScriptedModel, call
+from tests.support import echo, fails, gone, never, payloads, prompts, results, types, until
+from tests.support.postgres import query
+
+
+class Cable:
+    """A way to the database that can go silent, as in a partition."""
+
+    def __init__(self, port):
+        self._port, self.plugged, self._tasks = port, asyncio.Event(), set()
+        self.plugged.set()
+
+    async def connect(self, reader, writer):
+        self._tasks.add(asyncio.current_task())
+        with suppress(OSError, asyncio.CancelledError):
+            await self.plugged.wait()
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
+            await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
+        writer.close()
+
+    async def _carry(self, reader, writer):
+        try:
+            while data := await reader.read(2**16):
+                await self.plugged.wait()
+                writer.write(data)
+        finally:
+            writer.close()
+
+    async def close(self):
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+@pytest.fixture
+async def cable(postgres, url):
+    cable = Cable(postgres.port)
+    async with await asyncio.start_server(cable.connect, "127.0.0.1", 0) as listener:
+        cable.url = url.replace(f":{postgres.port}/", f":{listener.sockets[0].getsockname()[1]}/")
+        yield cable
+        await cable.close()
+
+
+async def test_a_host_that_closes_hands_over_its_turn_its_queue_and_its_followers(replica, work):
+    start = call("exec_command", cmd="sleep 60", yield_time_ms=0, notify_on_exit=True)
+    leaving = await replica(ScriptedModel(start, Reply("Half", hold=never())), tools=coding_tools())
+    await leaving.create_session(id="s", work_dir=work)
+    staying = await replica(
+        model := ScriptedModel(default="Whole"), tools=coding_tools(), lease=3_600
+    )
+    session = await staying.resume_session("s")
+    async with session.subscribe() as events:
+        first, second = await session.prompt("one"), await session.prompt("two")
+        seen = await until(events, "text.delta")
+        await leaving.close()
+        assert [(await r.outcome()).text for r in (first, second)] == ["Whole", "Whole"]
+        seen += [*await until(events, "turn.ended"), *await until(events, "turn.ended")]
+    assert [event for event in seen if event.seq] == await session.history(after=1)
+    assert payloads(seen, "model.request-failed")[0].kind == "handover"
+    assert [task.status for task in await session.list_background_tasks()] == ["lost"]
+    assert "was lost" in prompts(model.requests[0])[-1]
+
+
+async def test_a_pending_approval_moves_with_its_session(replica):
+    options = {"tools": [tool(echo, needs_approval=True)], "permission": "ask"}
+    leaving = await replica(ScriptedModel(call("echo", text="ran")), **options)
+    async with (await leaving.create_session(id="s")).stream("go", prompt_id="p") as turn:
+        asked = (await until(turn, "approval.requested"))[-1].payload
+    staying = await replica(model := ScriptedModel("ok"), **options)
+    session = await staying.resume_session("s")
+    await asyncio.gather(leaving.close(), session.resolve_approval(asked.tool_use_id, True))
+    assert (await session.outcome("p")).kind == "done"
+    assert len(results(model.requests[0])) == 1
+
+
+async def test_a_host_that_is_cut_off_stops_its_commands_and_is_replaced_unasked(
+    cable, replica, work
+):
+    start = call("exec_command", cmd="echo $$; sleep 60")
+    lost = await replica(ScriptedModel(start), tools=coding_tools(), via=cable.url, lease=1)
+    heir = await replica(model := ScriptedModel(default="heir"), tools=coding_tools(), lease=1)
+    session = await lost.create_session(id="s", work_dir=work)
+    async with session.subscribe() as events:
+        await session.prompt("go", prompt_id="p")
+        seen = await until(events, "tool.delta")
+        cable.plugged.clear()
+        with pytest.raises(CallboardError) as refused:
+            await session.prompt("unsaved")
+        assert refused.value.retryable
+        await gone(seen[-1].payload.text)
+        assert "may have had effects" in results(await model.asked())[0].text
+        cable.plugged.set()
+        seen += await until(events, "turn.ended")
+    assert (await session.run("again")).text == "heir"
+    log = await heir.read_history("s")
+    assert [event for event in seen if event.seq] == log[1 : seen[-1].seq]
+    assert (types(log).count("tool.started"), "unsaved" in str(log)) == (1, False)
+
+
+async def test_a_host_that_wakes_with_a_start_in_hand_does_not_run_the_tool(replica):
+    async def freeze() -> None:
+        time.sleep(1)
+
+    async def act() -> None:
+        ran.append(True)
+
+    ran, model = [], ScriptedModel(Reply(calls=[call("freeze"), call("act")]), default="ok")
+    session = await (await replica(model, tools=[freeze, act], lease=1)).create_session()
+    assert ((await session.run("go")).text, ran) == ("ok", [])
+
+
+async def test_a_subagent_is_not_carried_on_without_its_call(replica):
+    held = ScriptedModel(Reply("", hold=never()))
+    leaving = await replica(
+        ScriptedModel(call("subagent", prompt="x")), tools=[subagent(model=held)]
+    )
+    await (await leaving.create_session(id="s")).prompt("go", prompt_id="p")
+    await held.asked()
+    staying = await replica(model := ScriptedModel("ok"), tools=[subagent()], lease=1)
+    await leaving.close()
+    await model.asked()
+    for info in await staying.list_sessions():
+        session = await staying.resume_session(info.id)
+        await session.outcome(payloads(await session.history(), "prompt.queued")[0].prompt_id)
+        assert find_dangling_tool_use_ids(await session.history()) == []
+    assert len(model.requests) == 1
+
+
+async def test_a_replica_that_cannot_load_an_orphan_leaves_it_to_one_that_can(replica, caplog):
+    async def broken(session_id, metadata):
+        tried.set()
+        raise OSError("no keys here")
+
+    leaving, tried = await replica(ScriptedModel(Reply("", hold=never()))), asyncio.Event()
+    await (await leaving.create_session(id="s")).prompt("go")
+    await replica(idle := ScriptedModel(), adopt=False, lease=1)
+    await replica(configure=broken, lease=1)
+    await leaving.close()
+    await tried.wait()
+    await replica(model := ScriptedModel("ok"), lease=1)
+    await model.asked()
+    assert (idle.requests, "Cannot adopt session s: OSError: no keys here" in caplog.text) == (
+        [],
+        True,
+    )
+
+
+async def test_a_short_outage_is_only_a_pause(postgres, replica):
+    model = ScriptedModel(Reply("ok", hold=(go_on := asyncio.Event())))
+    session = await (await replica(model)).create_session()
+    receipt = await session.prompt("go")
+    await model.asked()
+    await asyncio.to_thread(postgres.stop)
+    go_on.set()
+    await asyncio.to_thread(postgres.start)
+    assert ((await receipt.outcome()).text, len(model.requests)) == ("ok", 1)
+
+
+async def test_a_long_outage_is_a_retryable_error_and_then_work_goes_on(postgres, replica, url):
+    model = ScriptedModel(Reply("", hold=never()), default="ok")
+    session = await (harness := await replica(model, lease=1)).create_session()
+    receipt = await session.prompt("go")
+    await asyncio.to_thread(postgres.stop)
+    try:
+        for attempt in (
+            receipt.outcome,
+            harness.create_session,
+            harness.list_sessions,
+            session.status,
+        ):
+            with fails("store.unavailable") as caught:
+                await attempt()
+            assert caught.value.retryable
+    finally:
+        await asyncio.to_thread(postgres.start)
+    await model.asked(2)
+    assert (await receipt.outcome()).text == "ok"
+    assert query(url, "SELECT count(*) FROM callboard_sessions") == [(1,)]
