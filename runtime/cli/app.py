@@ -27,6 +27,7 @@ from callboard.cli.host import (
     open_session,
     serve_editor,
 )
+from callboard.cli.migrate import migrate_all, store_for
 from callboard.cli.run import run_task
 from callboard.cli.screen import Screen, discard_stdout
 from callboard.messages.errors import invalid_argument
@@ -46,6 +47,10 @@ app = App(
 Home = Annotated[
     Path | None,
     Parameter(help="Where sessions and models.json live. By default, $CALLBOARD_HOME."),
+]
+Store = Annotated[
+    str | None,
+    Parameter(help="A postgresql:// URL, in place of files. By default, $CALLBOARD_STORE."),
 ]
 Json = Annotated[bool, Parameter(help="Print one JSON object a line.")]
 Model = Annotated[
@@ -172,6 +177,8 @@ async def serve(
     allow_host: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
     allow_origin: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
     drain: float = 0,
+    store: Store = None,
+    lease: float = 10,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
     no_link: bool = False,
     home: Home = None,
@@ -190,6 +197,7 @@ async def serve(
         allow_host: Another name that the server is reached by, such as a proxy's.
         allow_origin: Another site whose pages may call the API.
         drain: Seconds that running turns get to finish at a shutdown.
+        lease: With a store, seconds of silence after which other replicas take this one's sessions.
         log_level: With debug, each request is logged.
         no_link: Do not print the link, which holds the token.
     """
@@ -199,6 +207,7 @@ async def serve(
         tools=[*coding_tools(), ask_user],
         permission=permission or "ask",
         launcher=_launcher(sandbox, sandbox_network),
+        store=store_for(store, adopt=True, lease=lease),
         auto_name=True,
         idle_timeout=idle_timeout,
         host_limits=HostLimits(max_open_sessions=max_sessions, max_model_calls=max_model_calls),
@@ -247,28 +256,50 @@ async def kill(*, force: bool = False, home: Home = None) -> None:
 
 
 @app.command
-async def sessions(*, limit: int = 50, json: Json = False, home: Home = None) -> None:
+async def sessions(
+    *, limit: int = 50, json: Json = False, store: Store = None, home: Home = None
+) -> None:
     """List sessions, newest first.
 
     Args:
         limit: The most to list.
     """
-    async with Harness(home_dir=home) as harness:
+    async with Harness(home_dir=home, store=store_for(store)) as harness:
         listings.sessions(await harness.list_sessions(limit=limit), Screen(as_json=json))
 
 
 @app.command
-async def show(session: str, /, *, json: Json = False, home: Home = None) -> None:
+async def show(
+    session: str, /, *, json: Json = False, store: Store = None, home: Home = None
+) -> None:
     """Print a session's transcript. It may be open elsewhere.
 
     Args:
         session: The session's id.
     """
-    async with Harness(home_dir=home) as harness:
+    async with Harness(home_dir=home, store=store_for(store)) as harness:
         screen = Screen(as_json=json, replaying=True)
         for event in await harness.read_history(session):
             screen.show(event)
         screen.end_line()
+
+
+@app.command
+async def migrate(
+    source: str,
+    target: str,
+    /,
+    *,
+    session: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
+) -> int:
+    """Copy sessions from one store to another, and verify them. It is safe to run again.
+
+    Args:
+        source: A home folder, or a postgresql:// URL. It keeps its sessions.
+        target: The same.
+        session: Copy only this one. Repeat the flag for more.
+    """
+    return await migrate_all(source, target, session or ())
 
 
 @app.command
@@ -335,4 +366,4 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(1)
 
 
-_BAD_USAGE = ("argument.invalid", "prompt.text_required")
+_BAD_USAGE = ("argument.invalid", "prompt.text_required", "store.invalid_url")

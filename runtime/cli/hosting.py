@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,7 +19,14 @@ from attrs import asdict
 from callboard import CallboardError, Harness
 from callboard.cli.listings import how_to_configure
 from callboard.client import Client
-from callboard.storage.server_files import LOCK_NAME, TOKEN_NAME, Holder, holder, token_in
+from callboard.storage.server_files import (
+    LOCK_NAME,
+    TOKEN_NAME,
+    Holder,
+    ServerLockedError,
+    holder,
+    token_in,
+)
 
 TOKEN_VARIABLE = "CALLBOARD_TOKEN"
 _ANSWER_TIMEOUT = 3.0
@@ -57,9 +65,15 @@ async def serve(harness: Harness, *, log_level: str, show_link: bool, **options:
         elif not await harness.available_models():
             log.warning("No model is configured yet. %s", how_to_configure(harness.home_dir))
         token = os.environ.get(TOKEN_VARIABLE) or None
-        server = await start_server(
-            harness, token=token, logger=log, web_assets_dir=CONSOLE_DIR, **options
-        )
+        start = partial(start_server, harness, token=token, logger=log, web_assets_dir=CONSOLE_DIR)
+        try:
+            server = await start(**options)
+        except ServerLockedError:
+            if not harness._directory.cluster:  # replicas may share a home, but not its lock
+                raise
+            server = await start(
+                **options, lock_path=harness.home_dir / f"server-{os.getpid()}.lock"
+            )
         async with server:
             if show_link:
                 print(f"Open {server.address}/#token={quote(server.token, safe='')}", flush=True)

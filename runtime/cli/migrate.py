@@ -1,0 +1,61 @@
+"""`migrate`, and the `--store` of the commands that take one."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from callboard import CallboardError
+from callboard._directory import valid_id
+from callboard._stores import postgres_store
+from callboard._threads import Threads
+from callboard.actors.ports import LogStore
+from callboard.cli.screen import Screen
+from callboard.messages.errors import invalid_argument
+from callboard.storage.file_store import FileStore
+from callboard.storage.migration import Portable, migrate
+
+STORE_VARIABLE = "CALLBOARD_STORE"
+
+
+def store_for(url: str | None, *, adopt: bool = False, lease: float = 10) -> LogStore | None:
+    """The variable keeps a password out of the list of processes."""
+    url = url or os.environ.get(STORE_VARIABLE)
+    return postgres_store(url, adopt=adopt, lease=lease) if url else None
+
+
+async def migrate_all(source: str, target: str, only: Sequence[str]) -> int:
+    """One session's failure does not stop the rest."""
+    screen, counts = Screen(), Counter[str]()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback((threads := Threads()).close)
+        stores: list[Portable] = []
+        for place in (source, target):
+            stores.append(_store_at(place, threads, must_exist=not stores))
+            stack.push_async_callback(stores[-1].close)
+        if source == target:
+            raise invalid_argument("The source and the target are the same.")
+        for session_id in [*map(valid_id, only)] or await stores[0]._ids():
+            try:
+                counts[await migrate(stores[0], stores[1], session_id)] += 1
+            except CallboardError as error:
+                if error.code.startswith("store."):
+                    raise
+                counts["failed"] += 1
+                screen.error(CallboardError(error.code, f"{session_id}: {error.message}"))
+    print(
+        ", ".join(f"{count:,} {what}" for what, count in counts.items()) or "No sessions", end=".\n"
+    )
+    return 1 if counts["failed"] else 0
+
+
+def _store_at(place: str, threads: Threads, *, must_exist: bool) -> Portable:
+    if any(sign in place for sign in ("://", "@", "=")) and not os.path.isdir(place):
+        return postgres_store(place, adopt=False)  # whose errors do not repeat it
+    sessions = Path(place).expanduser().absolute() / "sessions"
+    if must_exist and not sessions.is_dir():
+        raise invalid_argument(f"{place} is not a home folder: it has no `sessions` in it.")
+    return FileStore(sessions, threads, fsync=True)
