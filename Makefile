@@ -23,6 +23,7 @@ lint: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m tests.simulation --runs 100000
 	$(BIN)/python -m tests.torture.kills 1000
+	$(BIN)/python -m tests.torture.cluster
 	SOAK=1 $(BIN)/python -m pytest tests/torture
 
 bench: .venv/.dev
@@ -32,8 +33,9 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.long_session
 	$(BIN)/python -m bench.many_clients
 
-bench-peers: | $(BIN)/python
+bench-peers: .venv/.dev
 	$(BIN)/python -m bench.peers
+	$(BIN)/python -m bench.replicas
 
 clean:
 	rm -rf .venv build dist *.egg-info

@@ -29,9 +29,11 @@ EXAMPLES = [pytest.param(p.read_text(), id=p.name) for p in sorted(ROOT.glob("ex
 
 
 @pytest.mark.parametrize("program", [*blocks("python"), *EXAMPLES])
-async def test_a_program_in_the_docs_runs(program, server, work):
+async def test_a_program_in_the_docs_runs(program, server, work, request):
     (work / "program.py").write_text(program)
     provider = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "key"}
+    if "DATABASE_URL" in program:
+        provider["DATABASE_URL"] = request.getfixturevalue("url")
     done = await execute(sys.executable, "program.py", cwd=work, env=os.environ | provider)
     assert (done.code, done.err) == (0, "")
     assert done.out or any(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(program)))

@@ -8,6 +8,7 @@ import asyncio
 import gc
 import importlib
 import json
+import os
 import re
 import sys
 import time
@@ -31,14 +32,15 @@ async def measure(peer: str, url: str, data: Path, sessions: int, turns: int) ->
     driver = importlib.import_module(f"{__package__}.drivers.{peer.replace('-', '_')}")
     clock: list[float] = []  # CPU time of all threads: at the start, and after each turn
     async with driver.host(url, data) as converse:
-        await talk("warm-up", 1)
+        await talk(f"{os.getpid()}-warm-up", 1)
         gc.collect()  # or a run may pay for the garbage of its imports
         resident, began = kib("VmRSS"), time.perf_counter()
         clock[:] = [time.process_time()]
-        await asyncio.gather(*(talk(f"session-{n}", turns) for n in range(sessions)))
+        await asyncio.gather(*(talk(f"{os.getpid()}-{n}", turns) for n in range(sessions)))
         figures = {
             "cpu_ms": (time.process_time() - clock[0]) * 1000 / (sessions * turns),
             "wall_s": time.perf_counter() - began,
+            "ended_at": time.time(),
             "resident_kib": resident,
             "session_kib": (kib("VmHWM") - resident) / sessions,
         }

@@ -13,6 +13,8 @@ PEERS = {
     "langgraph": [
         "langgraph",
         "langgraph-checkpoint-sqlite",
+        "langgraph-checkpoint-postgres",
+        "psycopg[binary]",
         "langchain",
         "langchain-openai",
         OPENAI,

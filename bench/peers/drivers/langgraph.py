@@ -1,4 +1,4 @@
-"""LangGraph: one compiled agent for all sessions, checkpointed to one SQLite file.
+"""LangGraph: one compiled agent for all sessions, checkpointed to one SQLite file or PostgreSQL.
 
 Durability is "exit", its cheapest: a checkpoint for each turn, where the default is for each step.
 """
@@ -9,9 +9,10 @@ from pathlib import Path
 
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
-from . import INSTRUCTIONS, KEY, MODEL, Converse, echo
+from . import INSTRUCTIONS, KEY, MODEL, STORE, Converse, echo
 from .openai_client import shared_client
 
 
@@ -27,10 +28,9 @@ async def host(url: str, data: Path) -> AsyncIterator[Converse]:
                 deltas += chunk.type == "AIMessageChunk" and chunk.content != ""
             yield deltas
 
-    async with (
-        shared_client(url) as client,
-        AsyncSqliteSaver.from_conn_string(str(data / "history.sqlite")) as checkpointer,
-    ):
+    saver, place = (AsyncPostgresSaver, STORE) if STORE else (AsyncSqliteSaver, data / "history.db")
+    async with shared_client(url) as client, saver.from_conn_string(str(place)) as checkpointer:
+        await checkpointer.setup()
         model = ChatOpenAI(
             model=MODEL,
             base_url=url,
