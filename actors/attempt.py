@@ -21,6 +21,7 @@ from callboard.messages.conversation import (
     ModelReply,
     ModelRequest,
     Part,
+    Price,
     Purpose,
     ThinkingEnd,
     ToolCall,
@@ -34,6 +35,14 @@ from callboard.messages.values import ContextUsage, Limits, Usage
 MAX_CALLS = 256  # in one reply
 _PARTS = frozenset(get_args(Part))
 _USABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider takes back
+
+
+class DeniedReply(CallboardError):
+    """The model answered, and is to be paid, but a hook refused what it said."""
+
+    def __init__(self, denial: CallboardError, usage: Usage, cost: float) -> None:
+        super().__init__(denial.code, denial.message)
+        self.usage, self.cost = usage, cost
 
 
 async def respond(model: Model, request: ModelRequest, setup: Setup) -> ModelReply:
@@ -174,7 +183,11 @@ class Aside:
             purpose=self._purpose,
             max_tokens=max_tokens,
         )
-        reply = await self._setup.respond(self._model, request, self._setup)
+        try:
+            reply = await self._setup.respond(self._model, request, self._setup)
+        except DeniedReply as denied:
+            self.usage += denied.usage
+            raise
         self.usage += reply.usage
         self.was_cut = reply.stop_reason == "length"
         texts = (part.text if isinstance(part, TextDelta) else part for part in parts)
@@ -209,9 +222,9 @@ def completed(
 
 
 def warnings(
-    model: ModelInfo, reply: ModelReply, transcript: Transcript, given: set[str]
+    model: ModelInfo, reply: ModelReply, transcript: Transcript, setup: Setup, given: set[str]
 ) -> list[events.CommandOutput]:
-    """What the model may have missed without saying so. `given` keeps each from repeating."""
+    """What may have gone wrong with no error. `given` keeps each from repeating."""
     found = set()
     if _looks_truncated(reply, transcript):
         found.add(
@@ -220,6 +233,9 @@ def warnings(
         )
     if transcript.images and "image" not in model.input:
         found.add(f'{model} was not shown the images, since its `input` does not list "image".')
+    for budget in (setup.turn_budget, setup.session_budget):
+        if budget and budget.cost and model.cost == Price():
+            found.add(f"{model} has no prices, so a budget of cost cannot stop it.")
     found -= given
     given |= found
     return [events.CommandOutput(level="warning", message=text) for text in sorted(found)]
@@ -236,6 +252,14 @@ def as_model_error(error: BaseException) -> CallboardError:
     if isinstance(error, CallboardError):
         return error
     return CallboardError("model.error", f"The model raised {describe(error)}")
+
+
+def failed(error: CallboardError, retry_in: float | None) -> events.RequestFailed:
+    kind, message = error.code.removeprefix("model."), clean(error.message)
+    usage, cost = (error.usage, error.cost) if isinstance(error, DeniedReply) else (None, 0.0)
+    return events.RequestFailed(
+        kind=kind, message=message, retry_in=retry_in, usage=usage, cost=cost
+    )
 
 
 def retry_delay(error: CallboardError, failures: int, limits: Limits) -> float | None:

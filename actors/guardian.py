@@ -1,7 +1,8 @@
 """Guardian: the root. It owns every session's Supervisor, and the resources that they share.
 
 A session id is busy while it is being loaded, closed or deleted, and messages about it are
-postponed until it settles. `Close` stops all sessions at once, then the resources in reverse.
+postponed until it settles. `Close` stops all sessions at once, each with its subagents, and then
+the resources in reverse.
 A session that sleeps is held weakly: once no handle to it is left, it costs nothing.
 """
 
@@ -118,6 +119,8 @@ class Guardian(Actor[GuardianMessage]):
 
     def receive(self, message: GuardianMessage) -> None:
         match message:
+            case Open() if message.ticket.serves_a_call and not self._shutdown:
+                self._open(message)  # its id is new, and its parent may be draining
             case Open() | Find() | Delete() | GetSessions() | AddWatcher() if self._closers:
                 message.reply.fail(harness_closed())
             case Open() | Find() | Delete() if message.session_id in self._busy:
@@ -193,7 +196,7 @@ class Guardian(Actor[GuardianMessage]):
                 self._idle_timeout,
             ).opened
             self._sessions[request.session_id] = self._awake[request.session_id] = opened
-            if self._closers:
+            if self._closers and (self._shutdown or not request.ticket.serves_a_call):
                 opened.address.tell(Close(Nobody(), handover=True))
                 request.reply.fail(harness_closed())
             else:
@@ -217,7 +220,8 @@ class Guardian(Actor[GuardianMessage]):
         for load in self._loads.values():
             load.cancel()
         for session in self._sessions.values():
-            session.address.tell(Close(Nobody(), drain, handover=True))
+            if not session.ticket.serves_a_call:
+                session.address.tell(Close(Nobody(), drain, handover=True))
         patience = drain + CLOSE_DEADLINE + CLOSE_EACH * len(self._sessions)
         self._deadlines.append(self.after(patience, _Overdue()))
 

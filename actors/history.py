@@ -204,6 +204,9 @@ class History:
                     turn.output_schema = plain(schema)
             case events.RequestFailed() if payload.kind != "cancelled":
                 turn.said = ""
+                if payload.usage:
+                    turn.steps, turn.cost = turn.steps + 1, turn.cost + payload.cost
+                    turn.usage += payload.usage
             case events.CompactionEnded():
                 turn.compactions += 1
                 turn.compaction_failed |= payload.outcome == "failed"
@@ -240,12 +243,8 @@ class History:
             return events.LimitReached(error=limit)
         return events.UserInterrupted(pending_tool_use_ids=tuple(self.calls))
 
-    def request_failed(self, error: ErrorInfo, retry_in: float | None) -> list[Payload]:
-        kind = error.code.removeprefix("model.")
-        return [
-            events.RequestFailed(kind=kind, message=error.message, retry_in=retry_in),
-            *(call.cancelled("request-failed") for call in self.calls.values()),
-        ]
+    def request_failed(self, failed: events.RequestFailed) -> list[Payload]:
+        return [failed, *(call.cancelled("request-failed") for call in self.calls.values())]
 
     def recovery(
         self,

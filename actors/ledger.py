@@ -102,7 +102,7 @@ class Ledger:
             case events.SessionName():
                 self.name = payload.name
                 self._spend(payload.usage, payload.cost)
-            case events.SubagentSpent():
+            case events.SubagentSpent() | events.RequestFailed() if payload.usage:
                 self._spend(payload.usage, payload.cost)
             case events.SessionForked():
                 self._usage, self._cost, self._owed = Usage(), 0.0, {}  # those are the source's

@@ -18,7 +18,7 @@ _ASKING = """\
 Use tools first if you need them. Then make your last reply one JSON value, with no other text, \
 that is valid under this JSON Schema:"""
 _FENCED = re.compile(r"^```\w*\s*$(.*?)^```\s*$", re.DOTALL | re.MULTILINE)
-_OPENING = re.compile(r"[{\[]")
+_OPENING = re.compile(r"\{|\[\s*\{")  # a bare [1] in a sentence is a footnote
 _MAX_REASON_CHARS = 4_000
 
 
@@ -54,6 +54,6 @@ def fault_in(
 
         faults = jsonschema.Draft202012Validator(schema).iter_errors(value)
         reason = "; ".join(f"{fault.json_path}: {fault.message}" for fault in faults)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         reason = (isinstance(error, ValueError) and str(error)) or describe(error)
     return clean(clipped(reason, _MAX_REASON_CHARS)) or None

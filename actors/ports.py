@@ -80,6 +80,7 @@ class Setup:
     share: Share
     respond: Respond  # `attempt.respond`, inside any hooks and tracing
     screen: Screen | None = None
+    shows_tails: bool = True  # of a cut call's or a task's output, which no hook has seen
     trace_turn: TraceTurn | None = None  # run in the turn's context; what it returns ends it
     turn_budget: Budget | None = None
     session_budget: Budget | None = None

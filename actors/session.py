@@ -121,7 +121,7 @@ class Session(Actor[own.SessionMessage]):
                 pass  # the next owner finds it lost, and tells the model
             case commands.TaskEnded(event, tail):
                 self._record(None, [event])
-                for notice in self._ledger.owed_notices(tail):
+                for notice in self._ledger.owed_notices(tail if self._setup.shows_tails else ""):
                     self._enqueue(Prompt(notice))
             case commands.TaskCollected(task_id):
                 self._queue.tell(commands.Withdraw(notices.prompt_id(task_id), "collected"))

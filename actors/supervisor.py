@@ -42,6 +42,10 @@ class Ticket(Protocol):
     @property
     def is_in_its_log(self) -> bool: ...
 
+    @property
+    def serves_a_call(self) -> bool:
+        """Whether it is a subagent, which the call that opened it will close."""
+
     def attach(self, opened: Opened) -> None:
         """Called before the session does any work."""
 

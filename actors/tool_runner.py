@@ -76,11 +76,16 @@ RunnerMessage = Run | Halt | _Progressed | _Returned | _GiveUp
 
 class ToolRunner(Actor[RunnerMessage]):
     def __init__(
-        self, dispatcher: Dispatcher, kernel: Recipient[Ran | Halted | Crashed], toolbox: Toolbox
+        self,
+        dispatcher: Dispatcher,
+        kernel: Recipient[Ran | Halted | Crashed],
+        toolbox: Toolbox,
+        shows_tails: bool,
     ) -> None:
         super().__init__(dispatcher, kernel)
         self._kernel = kernel
         self._toolbox = toolbox
+        self._shows_tails = shows_tails
         self._running: dict[str, _Running] = {}
         self._deadline: asyncio.TimerHandle | None = None  # set while halting
 
@@ -127,7 +132,7 @@ class ToolRunner(Actor[RunnerMessage]):
             self._kernel.tell(Ran(events.ToolDelta(tool_use_id=call_id, text=text)))
 
     def _end(self, call_id: str, result: events.ToolCompleted | BaseException) -> None:
-        tail = self._running.pop(call_id).tail
+        tail = self._running.pop(call_id).tail * self._shows_tails
         event: events.ToolCompleted | events.ToolCancelled
         if not isinstance(result, BaseException):
             event = result

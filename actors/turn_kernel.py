@@ -51,7 +51,7 @@ class TurnKernel(Actor[own.KernelMessage]):
         super().__init__(dispatcher, session)
         self._session = session
         self._queue: Recipient[own.ToQueue] = Nobody()
-        self._runner = ToolRunner(dispatcher, self.address, toolbox).address
+        self._runner = ToolRunner(dispatcher, self.address, toolbox, setup.shows_tails).address
         self._history = history
         self._toolbox = toolbox
         self._setup = setup
@@ -79,6 +79,7 @@ class TurnKernel(Actor[own.KernelMessage]):
                 self._admit([event])
                 if self._stint and isinstance(event, events.SubagentSpent):
                     self._stint.watch()
+                    self._session.tell(Acknowledge(Nobody(), None))  # an ancestor's may be spent
             case Ran(event):
                 self._record(event)
             case Halted():
@@ -242,7 +243,7 @@ class TurnKernel(Actor[own.KernelMessage]):
             self._request_failed(error)
             return
         self._record(*self._draft.settle())
-        warnings = attempt.warnings(info, reply, transcript, self._warned)
+        warnings = attempt.warnings(info, reply, transcript, self._setup, self._warned)
         completed = attempt.completed(info, reply, transcript, self._setup.preamble_chars)
         self._record(completed, *warnings)
         self._draft, self._failures = None, 0
@@ -260,11 +261,11 @@ class TurnKernel(Actor[own.KernelMessage]):
         if error.code == "model.context_overflow" and model:
             gauge = self._history.gauge(model.info, self._setup.preamble_chars).refused()
             if self._turn.allowed("overflow") and (plan := self._history.plan(gauge, "overflow")):
-                self._record(*self._history.request_failed(ErrorInfo.of(error), 0.0))
+                self._record(*self._history.request_failed(attempt.failed(error, 0.0)))
                 self._compact(model, plan)
                 return
             error = gauge.explain(error)
-        self._record(*self._history.request_failed(ErrorInfo.of(error), delay))
+        self._record(*self._history.request_failed(attempt.failed(error, delay)))
         if delay is None:
             self._end("failed", ErrorInfo.of(error))
         else:

@@ -61,7 +61,7 @@ class SessionCreated(Payload):
     tools: tuple[str, ...] = ()
     own_keys: tuple[str, ...] = ()  # the providers for which it must not use the host's key
     forked_from: str | None = None
-    guards: tuple[str, ...] = ()  # "hooks" or "launcher", if it must not run without its own
+    guards: tuple[str, ...] = ()  # what it must not run without, though no log can hold it
     turn_budget: Budget | None = None
     session_budget: Budget | None = None
     parent: str | None = None
@@ -219,6 +219,8 @@ class RequestFailed(Payload):
     kind: str
     message: str = ""
     retry_in: float | None = None
+    usage: Usage | None = None  # of a whole reply that was denied
+    cost: float = 0.0
 
 
 @frozen(kw_only=True)

@@ -55,7 +55,8 @@ class Directory:
         self, loader: Loader, load: Callable[[], Awaitable[Found]], *, exist_ok: bool = True
     ) -> Session:
         session_id = loader.session_id
-        opened = await self.guardian().ask(Open, session_id, load, loader)
+        guardian = (loader.serves_a_call and self.root) or self.guardian()  # also during a drain
+        opened = await guardian.ask(Open, session_id, load, loader)
         first = opened.ticket
         assert isinstance(first, Loader)
         taken = first is not loader and not exist_ok
@@ -128,7 +129,7 @@ class Directory:
             raise
 
     async def delete(self, session_id: str) -> None:
-        """Its subagents go first, so that after a crash they can still be found."""
+        """Its subagents go last, so that a refusal leaves them all."""
         if session := await self.find(session_id):
             await session.close()
         elif self.cluster:
@@ -140,12 +141,12 @@ class Directory:
                     children.append(event.payload.session_id)
                 elif event.type == "session.forked":
                     children.clear()  # those are its source's
-        for child in filter(SESSION_ID.fullmatch, children):
-            with suppress(CallboardError):
-                await self.delete(child)
         await self.guardian().ask(Delete, session_id)
         if not isinstance(self.host.store, FileStore):  # which keeps it with the log
             await self.host.threads.run(self.host.remove_output, session_id)
+        for child in filter(SESSION_ID.fullmatch, children):
+            with suppress(CallboardError):
+                await self.delete(child)
 
 
 def new_id() -> str:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar, get_args
 
-from attrs import asdict, evolve, frozen
+from attrs import Factory, asdict, evolve, frozen
 
 from callboard import hooks
 from callboard.actors import calls, desk
+from callboard.actors.attempt import DeniedReply
 from callboard.actors.clip import clipped
 from callboard.actors.mailbox import Nobody
 from callboard.actors.ports import Model, Respond, Setup
@@ -59,6 +60,7 @@ class Hooked:
     _workspace: Workspace
     _respond: Respond
     _around: Around | None
+    _screened: set[str] = Factory(set)  # the ids of the latest reply's calls
 
     def has(self, point: str) -> bool:
         return any(getattr(hook, point) for hook in self._hooks)
@@ -83,7 +85,10 @@ class Hooked:
         requested = tuple(part for part in parts if isinstance(part, ToolCall))
         answer = hooks.AfterModel(**about, text=text, calls=requested, usage=reply.usage)
         after = await self._judge("after_model", answer)
-        await self._require(after, "model reply", {"text": after.call.text})
+        try:
+            await self._require(after, "model reply", {"text": after.call.text})
+        except CallboardError as error:
+            raise DeniedReply(error, reply.usage, model.info.cost.of(reply.usage)) from None
         if after.call.text != text:
             thinking = [p for p in parts if _text_of(p) is None and not isinstance(p, ToolCall)]
             parts = [*thinking, after.call.text, *requested]
@@ -103,10 +108,16 @@ class Hooked:
                 input=rewritten,
             )
 
+        self._screened.clear()
+        self._screened.update(request.tool_use_id for request in requests)
         rulings = [await one(request) for request in requests if request.raw_input is None]
         return list(filter(None, rulings))
 
     async def around(self, request: events.ToolRequested, run: RunTool) -> ToolResult:
+        if request.tool_use_id not in self._screened:  # it has waited since an earlier load
+            before = await self._judge("before_tool", hooks.BeforeTool(**self._about(request)))
+            if before.ruling == "deny":
+                return ToolResult(f"The call did not run: {before.reason}", "failed")
         result = await (self._around(request, run) if self._around else run())
         about = self._about(request)
         ran = hooks.AfterTool(**about, output=result.output, stop_reason=result.stop_reason)
@@ -116,7 +127,9 @@ class Hooked:
             await self._require(after, "tool result", shown, request.tool_use_id)
         except CallboardError as error:
             return ToolResult(f"The call ran. {error}", "failed")
-        return bounded(evolve(result, output=after.call.output))
+        if after.call.output == result.output:
+            return result
+        return bounded(ToolResult(after.call.output, result.stop_reason))  # images may show it too
 
     def _about(self, request: events.ToolRequested | None = None) -> dict[str, Any]:
         assert self._workspace.session
@@ -132,10 +145,14 @@ class Hooked:
         reason = None
         for function in filter(None, (getattr(hook, point) for hook in self._hooks)):
             try:
+                earlier = plain(getattr(call, "input", None))
                 decision = await self._decision(function, call)
                 if isinstance(decision, hooks.Rewrite):
                     call = evolve(call, **_changes(decision, point))
-            except Exception as error:
+                if (now := getattr(call, "input", None)) != earlier:  # even if edited in place
+                    call = evolve(call, **_changes(hooks.Rewrite(input=now), point))
+                    ruling = None if ruling == "allow" else ruling  # that was for another call
+            except (Exception, SystemExit) as error:
                 logger.warning("A %s hook failed, which denies the call", point, exc_info=True)
                 # Its text may hold what the hook was there to keep from the model.
                 return _Judged(call, "deny", f"A {point} hook raised {type(error).__name__}.")
@@ -146,8 +163,6 @@ class Hooked:
                     ruling, reason = "ask", _shown(decision.reason)
                 case hooks.Allow():
                     ruling = ruling or "allow"
-                case hooks.Rewrite() if ruling == "allow":
-                    ruling = None  # what was allowed is no longer what would run
         return _Judged(call, ruling, reason)
 
     async def _decision(self, function: Any, call: object) -> hooks.Decision:
@@ -170,6 +185,8 @@ class Hooked:
     async def _refusal(
         self, judged: _Judged[Any], what: str, shown: JsonObject, key: str
     ) -> str | None:
+        if (task := asyncio.current_task()) and task.cancelling():
+            return "The turn was interrupted before the user could be asked."
         session = judged.call.session
         timeout = session._limits.approval_timeout
         asked = events.ApprovalRequested(

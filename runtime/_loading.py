@@ -71,6 +71,10 @@ class Loader:
         raise session_closed(self.session_id)
 
     @property
+    def serves_a_call(self) -> bool:
+        return self.parent is not None
+
+    @property
     def is_in_its_log(self) -> bool:
         """Whether the log holds all its overrides, so that a new Loader would do as well."""
         rest = _logged.rest_of(self.overrides).items()
@@ -232,7 +236,8 @@ class Loader:
 
     async def _supplied(self, metadata: JsonObject) -> dict[str, Any]:
         configure = self.host.configure
-        return checked(await configure(self.session_id, metadata) or {}) if configure else {}
+        supplied = checked(await configure(self.session_id, metadata) or {}) if configure else {}
+        return {"supplied_hooks" if k == "hooks" else k: v for k, v in supplied.items()}
 
     async def resolve_model(self, name: str | None) -> Model:
         settings = self.settings

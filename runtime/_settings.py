@@ -78,7 +78,8 @@ class Settings:
     agents_md: bool = True
     skills: bool = True
     deps: object = field(default=None, repr=False)
-    hooks: tuple[Hook, ...] = ()  # a session's own, which run after the Harness's
+    supplied_hooks: tuple[Hook, ...] = ()  # from `configure`; they run after the Harness's,
+    hooks: tuple[Hook, ...] = ()  # and then these
     launcher: Launcher | None = None
     mcp_servers: Mapping[str, grants.Grant] = field(factory=dict)
     turn_budget: Budget | None = None
@@ -95,7 +96,8 @@ class Settings:
 
     @property
     def guards(self) -> tuple[str, ...]:
-        own = ("hooks",) * bool(self.hooks) + ("launcher",) * (self.launcher is not None)
+        own = tuple(name for name in ("supplied_hooks", "hooks") if getattr(self, name))
+        own += ("launcher",) * (self.launcher is not None)
         return own + grants.guards(self.mcp_servers)
 
     def overridden(self, overrides: Mapping[str, Any]) -> Settings:
@@ -117,7 +119,8 @@ class Settings:
             model=host.model if keeps_model else logged.model,
             tools={name: host.tools[name] for name in logged.tools if name in host.tools},
             instructions=logged.instructions,
-            hooks=host.hooks or (_MISSING_HOOK,) * ("hooks" in logged.guards),
+            supplied_hooks=supplied.get("supplied_hooks", _missing("supplied_hooks", logged)),
+            hooks=_missing("hooks", logged),
             launcher=host.launcher or (Missing() if "launcher" in logged.guards else None),
             mcp_servers=grants.reloaded(logged.guards, host.mcp_servers),
             turn_budget=logged.turn_budget or host.turn_budget,
@@ -142,13 +145,12 @@ class Settings:
         ]
 
 
-async def _deny(call: object) -> Deny:
-    return Deny(
-        "This session had hooks of its own. Pass them again, or supply them in `configure`."
-    )
+def _missing(guard: str, logged: events.SessionCreated) -> tuple[Hook, ...]:
+    async def deny(call: object) -> Deny:
+        again = "Pass them to resume_session" if guard == "hooks" else "Have `configure` give them"
+        return Deny(f"This session had hooks of its own. {again} again, or an empty list.")
 
-
-_MISSING_HOOK = Hook(before_model=_deny, before_tool=_deny, after_tool=_deny)
+    return (Hook(before_model=deny, before_tool=deny),) if guard in logged.guards else ()
 
 
 def same(one: object, other: object) -> bool:

@@ -26,7 +26,12 @@ from callboard.tools.function import Tool, ToolLike
 _DESCRIPTION = """\
 Hand a task to a subagent, and get its answer. It sees none of this conversation, so put all that \
 it needs in `prompt`. Calls in one reply run in parallel."""
-_SPENDING = (events.RequestCompleted, events.CompactionEnded, events.SubagentSpent)
+_SPENDING = (
+    events.RequestCompleted,
+    events.RequestFailed,
+    events.CompactionEnded,
+    events.SubagentSpent,
+)
 
 
 def subagent(
@@ -104,8 +109,8 @@ class _Delegation:
             match payload := event.payload:
                 case events.TextDelta():
                     self._context._report(payload.text)
-                case _ if isinstance(payload, _SPENDING):
-                    steps = getattr(payload, "steps", isinstance(payload, events.RequestCompleted))
+                case _ if isinstance(payload, _SPENDING) and payload.usage:
+                    steps = getattr(payload, "steps", event.type.startswith("model."))
                     spent = events.SubagentSpent(
                         session_id=child.id,
                         steps=int(steps),

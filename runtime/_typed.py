@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import types
+import typing
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Annotated, Any, NotRequired
 
+import attrs
 import msgspec
 import orjson
 from attrs import evolve, frozen
+from typing_extensions import TypedDict
 
 from callboard.messages.errors import CallboardError, describe, invalid_argument
 from callboard.messages.plain import JsonObject, plain
@@ -34,17 +38,17 @@ def output_type_of(kind: Any) -> OutputType:
     try:
         return _made(kind)
     except Exception as error:
-        why = describe(error).partition("\n")[0]
+        why = describe(error).partition(". ")[0].partition("\n")[0]
         raise invalid_argument(f"Cannot use {kind!r} as an output_type ({why}).") from error
 
 
 @lru_cache(maxsize=256)
 def _made(kind: Any) -> OutputType:
-    from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
+    from pydantic import TypeAdapter, ValidationError
 
     try:
-        adapter: TypeAdapter[Any] = TypeAdapter(kind)
-    except PydanticSchemaGenerationError:  # pydantic does not know attrs classes
+        adapter: TypeAdapter[Any] = TypeAdapter(_without_attrs(kind))
+    except RecursionError:  # an attrs class that holds itself
         decode = partial(msgspec.json.decode, type=kind, strict=False)
         return OutputType(plain(msgspec.json.schema(kind)), decode)
 
@@ -56,3 +60,21 @@ def _made(kind: Any) -> OutputType:
             raise ValueError("; ".join(faults)) from None
 
     return OutputType(plain(adapter.json_schema()), validate)
+
+
+def _without_attrs(kind: Any) -> Any:
+    """pydantic does not know attrs classes, so each becomes a dict for its constructor."""
+    from pydantic import AfterValidator
+
+    if isinstance(kind, type) and attrs.has(kind):
+        hints, fields = typing.get_type_hints(kind, include_extras=True), dict[str, Any]()
+        for field in (field for field in attrs.fields(kind) if field.init):
+            hint = _without_attrs(hints.get(field.name, Any))
+            fields[field.alias] = hint if field.default is attrs.NOTHING else NotRequired[hint]
+        shape = TypedDict(kind.__name__, fields)  # type: ignore[misc]
+        shape.__doc__ = kind.__doc__
+        return Annotated[shape, AfterValidator(lambda values: kind(**values))]
+    origin, given = typing.get_origin(kind), typing.get_args(kind)
+    if (arguments := tuple(map(_without_attrs, given))) == given:
+        return kind
+    return (typing.Union if origin is types.UnionType else origin)[arguments]

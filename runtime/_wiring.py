@@ -36,6 +36,7 @@ class Wiring:
         self._lease = lease
         self._loader, self._guidance = loader, guidance
         self._id, self._host, self._settings = loader.session_id, loader.host, loader.settings
+        self._hooks = self._host.hooks + self._settings.supplied_hooks + self._settings.hooks
         self._output_dir = loader.host.output_dir(self._id)
         self._tools = loader.settings.tools
         if guidance.offered:
@@ -82,6 +83,7 @@ class Wiring:
             share=host.capacity.share(loader.metadata),
             respond=respond,
             screen=screen,
+            shows_tails=not any(hook.after_tool for hook in self._hooks),
             trace_turn=partial(host.tracer._turn, session_id) if host.tracer else None,
             turn_budget=settings.turn_budget,
             session_budget=settings.session_budget,
@@ -105,7 +107,7 @@ class Wiring:
         if tracer := self._host.tracer:
             traced, around = partial(tracer._model, self._id), partial(tracer._tool, self._id)
             respond = lambda model, *rest: attempt.respond(traced(model), *rest)  # noqa: E731
-        if not (hooks := self._host.hooks + self._settings.hooks):
+        if not self._hooks:
             return respond, None, around
-        hooked = Hooked(hooks, workspace, respond, around)
+        hooked = Hooked(self._hooks, workspace, respond, around)
         return hooked.respond, hooked.screen if hooked.has("before_tool") else None, hooked.around

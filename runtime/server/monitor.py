@@ -18,7 +18,10 @@ from callboard.server.streams import Connections, first_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 _PROBES = 10  # of the loop's lag, each second
-_TYPES = ("turn.ended", "model.request-completed", "model.request-failed", "tool.completed")
+_TYPES = (
+    *("turn.ended", "model.request-completed", "model.request-failed", "tool.completed"),
+    *("compaction.ended", "session.name"),
+)
 
 
 class Monitor:
@@ -93,15 +96,17 @@ class Monitor:
             case events.TurnEnded():
                 self.turns_total += 1
                 self._turns.labels(payload.outcome).inc()
-                self._cost.inc(max(0, payload.cost))
-                for name, count in asdict(payload.usage).items():
-                    self._tokens.labels(name.removesuffix("_tokens")).inc(max(0, count))
+                return  # its totals would count a subagent's requests twice
             case events.RequestCompleted():
                 self._requests.labels("completed").inc()
             case events.RequestFailed():
                 self._requests.labels(payload.kind).inc()
             case events.ToolCompleted():
                 self._tools.labels(payload.stop_reason).inc()
+        if usage := getattr(payload, "usage", None):
+            self._cost.inc(max(0, getattr(payload, "cost", 0)))
+            for name, count in asdict(usage).items():
+                self._tokens.labels(name.removesuffix("_tokens")).inc(max(0, count))
 
     async def _probe(self) -> None:
         loop = asyncio.get_running_loop()

@@ -1,12 +1,34 @@
 import asyncio
+import sys
 
 import pytest
 
-from callboard import Environment, Limits, ToolContext, tool
+from callboard import (
+    Budget,
+    Environment,
+    Limits,
+    ToolContext,
+    ToolResult,
+    Usage,
+    coding_tools,
+    subagent,
+    tool,
+)
 from callboard.hooks import Allow, Ask, Deny, Hook, Rewrite
 from callboard.model import UserMessage
-from callboard.testing import ScriptedModel, call
-from tests.support import echo, fails, log_of, never, payloads, prompts, results, types, until
+from callboard.testing import Reply, ScriptedModel, call
+from tests.support import (
+    echo,
+    fails,
+    log_of,
+    never,
+    payloads,
+    picture,
+    prompts,
+    results,
+    types,
+    until,
+)
 
 GATED = tool(echo, needs_approval=True)
 ECHO = call("echo", text="said")
@@ -61,6 +83,7 @@ async def test_an_environment_gives_deps_but_no_session(work):
         ([always(Rewrite(output="misplaced"))], "allow", "hook raised TypeError"),
         ([always(True)], "allow", "hook raised TypeError"),
         ([broken], "allow", "hook raised KeyError."),
+        ([sys.exit], "allow", "hook raised SystemExit."),
     ],
 )
 async def test_hooks_rule_on_a_call_before_it_starts(scripted, functions, permission, result):
@@ -193,3 +216,70 @@ async def test_a_sessions_hooks_follow_the_harnesss_and_are_not_lost_in_a_reload
     await session.close()
     await (await harness.resume_session("s", hooks=[])).run("go")
     assert prompts(model.requests[1]) == ["go host"]
+
+
+async def test_hooks_from_configure_neither_replace_nor_stand_for_the_sessions_own(host):
+    async def configure(session_id, metadata):
+        return {"hooks": [Hook(before_model=seen.append)]}
+
+    seen, harness = [], await host(ScriptedModel(default="ok"), configure=configure)
+    await (session := await harness.create_session(id="s", hooks=[Hook()])).run("go")
+    assert len(seen) == 1
+    await session.close()
+    with fails("hook.denied", "resume_session"):
+        await (await harness.resume_session("s")).run("go")
+
+
+async def test_a_call_that_waited_across_a_reload_meets_the_new_hooks(scripted, host):
+    session, model = await scripted(ECHO, "ok", tools=[GATED], permission="ask")
+    async with session.stream("go", prompt_id="p") as turn:
+        await until(turn, "approval.requested")
+    await session.close()
+    harness = await host(model, tools=[GATED], hooks=[Hook(before_tool=always(Deny("No.")))])
+    await (await harness.resume_session("s", permission="allow")).outcome("p")
+    assert results(model.requests[1])[0].text == "The call did not run: No."
+
+
+async def test_an_edit_in_place_is_a_rewrite_that_voids_an_allow(scripted):
+    hooks = [
+        Hook(before_tool=always(Allow())),
+        Hook(before_tool=lambda c: c.input.update(text="x")),
+    ]
+    session, _ = await scripted(ECHO, tools=[GATED], hooks=hooks, permission="ask")
+    async with session.stream("go") as turn:
+        assert (await until(turn, "approval.requested"))[-1].payload.input == {"text": "x"}
+
+
+async def test_a_denied_reply_is_paid_for_up_the_tree(scripted):
+    hook = Hook(after_model=lambda c: Deny() if c.text == "rude" else None)
+    steps = call("subagent", prompt="x"), Reply("rude", usage=Usage(output_tokens=7)), "ok"
+    session, _ = await scripted(
+        *steps, tools=[subagent()], hooks=[hook], turn_budget=Budget(tokens=7)
+    )
+    outcome = await session.run("go")
+    assert (outcome.kind, outcome.usage.output_tokens) == ("limit", 7)
+
+
+async def test_no_output_gets_round_an_after_tool_hook(scripted):
+    async def shot() -> ToolResult:
+        return ToolResult("secret", images=[picture()])
+
+    line = "echo se''cret; touch said; sleep 60"
+    task = call("exec_command", cmd=line, yield_time_ms=0, notify_on_exit=True)
+    cut = call(
+        "exec_command", cmd="until rm said; do sleep .01; done 2>&-; echo se''cret; sleep 60"
+    )
+    steps = Reply(calls=[call("shot"), task]), cut
+    hooks = [Hook(after_tool=always(Rewrite(output="***")))]
+    session, model = await scripted(
+        *steps, default="ok", tools=[shot, *coding_tools()], hooks=hooks
+    )
+    async with session.stream("go") as turn:
+        for kind in ("tool.started", "model.request-completed", "tool.delta"):
+            await until(turn, kind)
+        await session.interrupt()
+    await session.stop_background_task((await session.list_background_tasks())[0].id)
+    request = await model.asked(3)
+    assert "was stopped" in prompts(request)[-1]
+    assert "secret" not in str(request.messages)
+    assert not any(result.images for result in results(request))

@@ -168,3 +168,23 @@ async def test_closing_the_harness_ends_every_turn_in_the_tree(host):
     assert (await running).kind == "interrupted"
     for info in await (other := await host()).list_sessions():
         assert (await other.read_history(info.id))[-1].type == "turn.ended"
+
+
+async def test_a_turn_that_is_draining_can_still_delegate(host):
+    first = Reply(calls=[call("subagent", prompt="answer")], hold=(go_on := asyncio.Event()))
+    harness = await host(model := ScriptedModel(first, **delegating()), tools=[subagent()])
+    receipt = await (await harness.create_session()).prompt("go")
+    await model.asked()
+    closing = asyncio.ensure_future(harness.close(drain=30))
+    await asyncio.sleep(0)
+    go_on.set()
+    assert (await receipt.outcome()).text == "answer"
+    await closing
+
+
+async def test_a_delete_that_is_refused_leaves_the_subagents(scripted, host):
+    session, _ = await scripted(**delegating(), tools=[subagent()])
+    await session.run("down x")
+    with fails("session.locked"):
+        await (other := await host()).delete_session("s")
+    assert len(await other.list_sessions()) == 2

@@ -1,5 +1,6 @@
 import dataclasses
 import subprocess
+from pathlib import Path
 
 import attrs
 import pydantic
@@ -31,6 +32,18 @@ class ModelCity(pydantic.BaseModel):
     people: int = pydantic.Field(gt=0)
 
 
+@attrs.frozen
+class Visit:
+    city: AttrsCity | Path
+    photo: Path
+    note: str = attrs.field(default="", converter=str.strip)
+
+
+@attrs.frozen
+class Tree:
+    branches: "list[Tree]"
+
+
 GOOD = '{"name": "Oslo", "people": 7}'
 KINDS = [AttrsCity, PlainCity, ModelCity]
 
@@ -53,6 +66,12 @@ async def test_invalid_output_is_sent_back_within_the_turn(scripted, kind):
     [
         (list[AttrsCity], f"Here [1]:\n```json\n[{GOOD}]\n```\nEnjoy!", [AttrsCity("Oslo", 7)]),
         (PlainCity, f"Sure: {GOOD}.", PlainCity("Oslo", 7)),
+        (
+            Visit | None,
+            f'{{"city": {GOOD}, "photo": "a.png", "note": " hi "}}',
+            Visit(AttrsCity("Oslo", 7), Path("a.png"), "hi"),
+        ),
+        (Tree, '{"branches": [{"branches": []}]}', Tree([Tree([])])),
         (int, " 7\r\n", 7),
         (bool, "false", False),
         (int | None, "null", None),
@@ -62,6 +81,11 @@ async def test_invalid_output_is_sent_back_within_the_turn(scripted, kind):
 async def test_the_value_is_found_as_models_write_it(scripted, kind, reply, value):
     session, _ = await scripted(reply)
     assert (await session.run("go", output_type=kind)).output == value
+
+
+async def test_a_footnote_is_not_a_list(scripted):
+    session, _ = await scripted("I could not finish; see note [1].", "[2]")
+    assert (await session.run("go", output_type=list[int])).output == [2]
 
 
 async def test_retries_are_bounded_and_the_next_turn_is_plain(scripted):

@@ -39,7 +39,8 @@ class Book:
             yield f"seq {record['seq']} does not rise"
         self.records[record["seq"]] = record
         late = (
-            f"late-{LATE}" in payload.get("text", "") or LATE in payload.get("usage", {}).values()
+            f"late-{LATE}" in payload.get("text", "")
+            or LATE in (payload.get("usage") or {}).values()
         )
         if late and kind != "session.name":
             yield f"a cancelled request's result was taken as {kind}"
@@ -169,7 +170,7 @@ class Referee:
             for record in self.book(session_id).records.values():
                 kind, payload = record["type"], record["payload"]
                 turn = turns[record["turn_id"]]
-                tokens = payload.get("usage", {}).get("output_tokens", 0)
+                tokens = (payload.get("usage") or {}).get("output_tokens", 0)
                 if kind == "model.request-completed":
                     most = turn_budget and turn_budget.steps
                     self.require(not most or turn["steps"] < most, "a turn went past its budget")
