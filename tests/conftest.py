@@ -40,6 +40,12 @@ def pytest_pyfunc_call(pyfuncitem):
     return (yield)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left with one at the end."""
+    longest = ("test_real_model.py", "test_cluster.py", "test_run.py", "test_simulation.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 def pytest_pycollect_makeitem(collector, name, obj):
     if collector.istestfunction(obj, name):
         pytest.mark.anyio(obj)

@@ -27,16 +27,13 @@ from tests.support.terminal import COMMAND, PIPE
 
 SESSIONS = 9
 TOKEN = secrets.token_hex(16)
-OWNED = """
-SELECT s.id FROM callboard_sessions s JOIN callboard_hosts h ON h.id = owner
-WHERE address = %s AND busy
-"""
+OWNERS = "FROM callboard_sessions s LEFT JOIN callboard_hosts h ON h.id = owner"
 
 
 def reply(body):
     if "tools" not in body or body["messages"][-1]["role"] == "tool":
         return Say("It is done.")
-    command = f"echo {secrets.token_hex(8)} >> ran; sleep {random.choice((0.02, 0.3))}"
+    command = f"echo {secrets.token_hex(8)} >> ran; sleep {random.choice((0.1, 1))}"
     return Say("Working.", calls=(("exec_command", {"cmd": command}),))
 
 
@@ -44,7 +41,6 @@ class Cluster:
     def __init__(self, root, database, lease):
         self.root, self.database, self.lease = root, database, lease
         self.servers = {}  # each process, with its URL and its address in the database
-        self.retired = set()
         self.accepted, self.told = [], {}
         self.streams = defaultdict(list)
         self.progress = asyncio.Event()
@@ -63,13 +59,14 @@ class Cluster:
             )
         self.servers[process] = None
         url = (await process.stdout.readline()).decode().split()[1].partition("/#")[0]
-        known = {server[1] for server in self.servers.values() if server} | self.retired
-        [address] = {a for (a,) in await self.query("SELECT address FROM callboard_hosts")} - known
+        async with Client(url, token=TOKEN) as client:
+            probe = await client.create_session()
+        [(address,)] = await self.query(f"SELECT address {OWNERS} WHERE s.id = %s", probe.id)
         self.servers[process] = url, address
 
     async def remove(self, process):
         await process.communicate()
-        self.retired |= {self.servers.pop(process)[1]}
+        del self.servers[process]
 
     # Clients
 
@@ -134,15 +131,15 @@ class Cluster:
     async def strike(self, number, process=None):
         """Signal a server. Return it, and the seconds until all its work had gone on elsewhere."""
         for victim in [process] if process else self.servers:
-            owned = await self.query(OWNED, (address := self.servers[victim][1]))
+            _, address = self.servers[victim]
+            owned = await self.query(f"SELECT s.id {OWNERS} WHERE address = %s AND busy", address)
             if owned:
                 break
         victim.send_signal(number)
         began, ids = time.monotonic(), [session_id for (session_id,) in owned]
-        stuck = """
-            SELECT s.id FROM callboard_sessions s LEFT JOIN callboard_hosts h ON h.id = owner
-            WHERE s.id = ANY (%s) AND busy AND (owner IS NULL OR address = %s)
-        """
+        stuck = (
+            f"SELECT s.id {OWNERS} WHERE s.id = ANY (%s) AND busy AND coalesce(address = %s, true)"
+        )
         assert ids or process, "no server had any work"
         async with asyncio.timeout(30 + self.lease):
             while await self.query(stuck, ids, address):  # noqa: ASYNC110
@@ -210,8 +207,7 @@ async def torture(root, database, lease):
         model.default = reply
         (root / "models.json").write_text(json.dumps(model.models_json()))
         try:
-            for _ in range(3):
-                await cluster.add_server()
+            await asyncio.gather(*(cluster.add_server() for _ in range(3)))
             async with asyncio.TaskGroup() as clients:
                 names = [f"s{number}" for number in range(SESSIONS)]
                 talkers = [clients.create_task(cluster.talk(name)) for name in names]
