@@ -121,6 +121,8 @@ class Guardian(Actor[GuardianMessage]):
         match message:
             case Open() if message.ticket.serves_a_call and not self._shutdown:
                 self._open(message)  # its id is new, and its parent may be draining
+            case Find(reply, session_id, True) if self._closers:
+                reply.tell(self._awake.get(session_id))  # a turn that is draining can be stopped
             case Open() | Find() | Delete() | GetSessions() | AddWatcher() if self._closers:
                 message.reply.fail(harness_closed())
             case Open() | Find() | Delete() if message.session_id in self._busy:

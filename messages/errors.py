@@ -75,7 +75,7 @@ def session_closed(session_id: str) -> CallboardError:
 
 
 def session_moved(session_id: str) -> CallboardError:
-    text = f"Session {session_id} is changing hosts. Try again."
+    text = f"Session {session_id} is changing hosts. Try again; a prompt with the same prompt_id."
     return CallboardError("session.moved", text, retryable=True)
 
 

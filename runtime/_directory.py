@@ -125,7 +125,7 @@ class Directory:
             return await self.open(loader, lambda: loader.create(parent.metadata), exist_ok=False)
         except CallboardError:
             with suppress(CallboardError):  # it may have opened all the same
-                await loader.session().close()
+                await loader.session()._close_here()
             raise
 
     async def delete(self, session_id: str) -> None:

@@ -192,9 +192,12 @@ class Loader:
             logged = ledger.settings
             theirs = self.host.defaults.reloaded(logged, await self._supplied(logged.metadata))
             self.settings = theirs.overridden(self.overrides)
-            if self.overrides and _logged.changes(logged, self.settings, self.overrides):
-                text = f"Session {self.session_id} is open on another host, with other settings."
-                raise CallboardError("session.conflict", f"{text} Close it first.")
+            unchecked = {*theirs.conflicts(self.overrides)} - _logged.NAMED
+            changes = self.overrides and _logged.changes(logged, self.settings, self.overrides)
+            if unchecked or changes:
+                what = min(unchecked, default="other settings")
+                text = f"Session {self.session_id} is open on another host, which cannot get {what}"
+                raise CallboardError("session.conflict", f"{text}. Close it, or use `configure`.")
             self.metadata = plain(logged.metadata)
             self.host.capacity.take_seat()
         except BaseException:

@@ -12,6 +12,7 @@ from callboard.messages import codec, events
 from callboard.messages.events import Payload
 
 _WHOLLY = ("work_dir", "instructions", "permission", "turn_budget", "session_budget")
+NAMED = {*_WHOLLY, "model", "tools", "api_keys"}  # the log has at least their names
 
 
 def rest_of(overrides: Mapping[str, Any]) -> dict[str, Any]:

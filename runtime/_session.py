@@ -253,12 +253,10 @@ class Session:
 
     async def close(self) -> None:
         """Interrupt the turn and stop the processes. The queue and approvals wait for a resume."""
-        try:
-            if (cluster := self._directory.cluster) and not self._actor.stopped:
-                await cluster.close_at_owner(self.id)
-        finally:
-            with suppress(CallboardError):
-                await to_completion(self._actor.ask(commands.Close, 0))
+        cluster = None if self._actor.stopped else self._directory.cluster
+        if cluster and not cluster.owns(self.id):
+            await to_completion(cluster.close_at_owner(self.id))  # if that fails, it stays open
+        await self._close_here()
 
     async def stop(self) -> None:
         """Abort, then close."""
@@ -267,6 +265,10 @@ class Session:
                 await self.abort()
         finally:
             await self.close()
+
+    async def _close_here(self) -> None:
+        with suppress(CallboardError):
+            await to_completion(self._actor.ask(commands.Close, 0))
 
     async def _submit(
         self,
@@ -391,7 +393,7 @@ def require_counts(**values: int | None) -> None:
 
 
 def checked_task_id(task_id: str) -> str:
-    if not checked_text("task_id", task_id).strip():
+    if not (task_id := checked_text("task_id", task_id)).strip():
         raise CallboardError(
             "task.task_id_empty", "The task id is empty. List the tasks to find it."
         )

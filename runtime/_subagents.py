@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from typing import Any
 
 from attrs import evolve, frozen
@@ -18,6 +19,7 @@ from callboard.actors import desk
 from callboard.actors.mailbox import Nobody, to_completion
 from callboard.actors.ports import Model
 from callboard.messages import commands, events
+from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
 from callboard.messages.values import Permission, ToolResult
 from callboard.tools.context import ToolContext, ToolFailure
@@ -102,7 +104,9 @@ class _Delegation:
         finally:
             for key, asked in list(self._asked.items()):
                 self._retract(desk.unanswered(key, asked))
-            await child.stop()
+            with suppress(CallboardError):
+                await child.abort()
+            await child._close_here()
 
     async def _follow(self, child: Session, feed: AsyncIterator[Event], own: str) -> ToolResult:
         async for event in feed:

@@ -53,7 +53,7 @@ async def migrate_all(source: str, target: str, only: Sequence[str]) -> int:
 
 
 def _store_at(place: str, threads: Threads, *, must_exist: bool) -> Portable:
-    if any(sign in place for sign in ("://", "@", "=")) and not os.path.isdir(place):
+    if any(sign in place for sign in (":/", "@", "=")) and not os.path.isdir(place):
         return postgres_store(place, adopt=False)  # whose errors do not repeat it
     sessions = Path(place).expanduser().absolute() / "sessions"
     if must_exist and not sessions.is_dir():

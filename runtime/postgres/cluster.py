@@ -23,7 +23,8 @@ from callboard.postgres.serving import Serving
 from callboard.postgres.store import PostgresStore
 from callboard.storage.jsonl import locked, not_found
 
-ADOPTIONS = 32  # at once
+ADOPTIONS = 64  # at once
+CLOSE_GRACE = 1.0  # seconds for the statements that are under way
 SHUNNED_ROUNDS = 30  # for which an orphan that this host could not load is left to the others
 
 logger = logging.getLogger("callboard")
@@ -51,11 +52,22 @@ class Cluster:
             self._spawn(self._rounds())
 
     async def close(self) -> None:
+        def cut() -> None:
+            self._mail.cut()
+            for reader in self._store._readers:
+                reader.cut()
+
         self._cut_links()
         for task in self._tasks:
             task.cancel()
+        impatience = asyncio.get_running_loop().call_later(CLOSE_GRACE, cut)
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._mail.close()
+        impatience.cancel()
+
+    def owns(self, session_id: str) -> bool:
+        claim = self._store._writer.claims.get(session_id)
+        return claim is not None and claim.is_held
 
     async def link(self, session_id: str) -> Link | None:
         """None if nobody owns the session."""
@@ -70,7 +82,7 @@ class Cluster:
 
     async def at_owner(self, session_id: str, verb: str, *arguments: object) -> Any:
         """Ask the host that owns the session. None if that is this one, or if none does."""
-        while session_id not in self._store._writer.claims:
+        while not self.owns(session_id):
             link = None
             try:
                 link = await self.link(session_id)
@@ -86,8 +98,15 @@ class Cluster:
         return None
 
     async def close_at_owner(self, session_id: str) -> None:
-        with suppress(CallboardError):  # it is gone, or out of reach
-            await self.at_owner(session_id, "Close")
+        """One that is between owners is parked, so that nobody carries it on."""
+        try:
+            while not await self._store._run(statements.PARK, id=session_id):
+                await self.at_owner(session_id, "Close")
+                if (await self._holder(session_id)).address == self._mail.address:
+                    return
+        except CallboardError as error:
+            if error.code not in ("session.not_found", "harness.closed"):
+                raise
 
     async def _holder(self, session_id: str) -> Holder:
         if holder := (await self._holders([session_id])).get(session_id):
@@ -160,7 +179,7 @@ class Cluster:
         now = asyncio.get_running_loop().time()
         self._shunned[session_id] = now + rounds * self._presence.lease / 10
         self._adopting.remove(session_id)
-        if not self._adopting:  # there may be more
+        if len(self._adopting) <= ADOPTIONS // 2:  # there may be more
             self._hurry.set()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

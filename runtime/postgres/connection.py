@@ -92,6 +92,7 @@ class Connection:
     def cut(self) -> None:
         """End the statement under way. A cancellation would wait for a server that is silent."""
         if self._open and self._turn.locked():
+            self._failure = asyncio.get_running_loop().time(), TimeoutError()
             with (
                 suppress(OSError, psycopg.Error),
                 socket.socket(fileno=os.dup(self._open.fileno())) as end,
@@ -111,7 +112,7 @@ class Connection:
             cursor = await (self._open or await self._connect()).execute(sql.encode(), values)
             return await cursor.fetchall() if cursor.rownumber is not None else []
         except (psycopg.Error, TimeoutError) as error:
-            if self._open is None or loop.time() >= deadline.when():
+            if self._open is None:
                 self._failure = loop.time(), error
             if self._open and self._open.closed:
                 await self._drop()

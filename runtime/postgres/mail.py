@@ -15,7 +15,7 @@ import msgspec
 
 from callboard.messages.errors import CallboardError, ErrorInfo
 from callboard.postgres.connection import PAUSE, Connection
-from callboard.postgres.presence import EVERYONE
+from callboard.postgres.presence import EVERYONE, logger
 
 _SWAP = """
 WITH sent AS (
@@ -65,6 +65,7 @@ class Ended(_Letter):
 
 
 Letter = Follow | Ask | Answer | News | Ended
+_encode = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode  # a caller's text may be a subclass
 _decode = msgspec.msgpack.Decoder(list[Letter]).decode
 
 
@@ -72,11 +73,13 @@ class Mail:
     def __init__(self, address: str, swapping: Connection, listening: Connection) -> None:
         self.address = address
         self._swapping, self._listening = swapping, listening
-        self._outbox: defaultdict[str, list[Letter]] = defaultdict(list)
+        self._outbox: defaultdict[str, list[msgspec.Raw]] = defaultdict(list)
         self._due = asyncio.Event()
 
     def send(self, address: str, letter: Letter) -> None:
-        self._outbox[address].append(letter)
+        """It is encoded here, so that a fault in it is its sender's alone."""
+        encoded = msgspec.Raw(_encode(letter))
+        self._outbox[address].append(encoded)
         self._due.set()
 
     def look(self) -> None:
@@ -87,9 +90,11 @@ class Mail:
             await self._due.wait()
             self._due.clear()
             for body in await self._swap():
-                with suppress(msgspec.DecodeError):  # from a newer release
+                try:
                     for letter in _decode(body):
                         deliver(letter)
+                except Exception:  # such as from a newer release
+                    logger.exception("Could not read another host's mail")
 
     async def listen(self, on_departure: Callable[[], None]) -> None:
         while True:
@@ -98,6 +103,10 @@ class Mail:
                     on_departure() if channel == EVERYONE else self.look()
             await asyncio.sleep(PAUSE)
 
+    def cut(self) -> None:
+        self._swapping.cut()
+        self._listening.cut()
+
     async def close(self) -> None:
         if self._outbox:
             await self._swap()
@@ -105,7 +114,7 @@ class Mail:
 
     async def _swap(self) -> list[bytes]:
         outbox, self._outbox = self._outbox, defaultdict(list)
-        bodies = [msgspec.msgpack.encode(letters) for letters in outbox.values()]
+        bodies = [_encode(letters) for letters in outbox.values()]
         values = {"addresses": list(outbox), "bodies": bodies, "own": self.address}
         with suppress(CallboardError):
             return list((await self._swapping.run(_SWAP, values))[0][0])

@@ -22,7 +22,9 @@ EVERYONE = "callboard"  # the channel on which a host says that it has left
 TRUSTED = 0.9  # of the lease, counted from before the renewal was sent
 
 _JOIN = """
-WITH left_before AS (DELETE FROM callboard_hosts WHERE address = %(address)s)
+WITH lapsed AS (
+    DELETE FROM callboard_hosts WHERE address = %(address)s OR expires_at <= clock_timestamp()
+)
 INSERT INTO callboard_hosts
 VALUES (%(id)s, %(address)s, clock_timestamp() + make_interval(secs => %(lease)s))
 """

@@ -17,6 +17,7 @@ from attrs import define
 from callboard._directory import Directory
 from callboard._session import Session
 from callboard.actors.feed import Feed
+from callboard.actors.guardian import Find
 from callboard.actors.session_messages import Subscribe
 from callboard.messages import codec
 from callboard.messages.errors import CallboardError, ErrorInfo, describe, session_moved
@@ -84,8 +85,9 @@ class Serving:
         return claim is not None and claim.token == letter.token and claim.is_held
 
     async def _session(self, letter: Follow | Ask) -> Session:
-        if session := await self._directory.find(letter.session_id, loaded=True):
-            return session
+        root = self._directory.root  # which answers during a drain too
+        if root and (opened := await root.ask(Find, letter.session_id, True)):
+            return self._directory.handle(opened)
         raise session_moved(letter.session_id)
 
     async def _answer(self, ask: Ask, asked: _Asked) -> None:

@@ -107,3 +107,8 @@ SELECT id FROM callboard_sessions
 WHERE owner IS NULL AND token IS NOT NULL AND busy AND id <> ALL (%(shunned)s::text[])
 ORDER BY random() LIMIT %(limit)s
 """
+
+PARK = """
+UPDATE callboard_sessions SET busy = false, token = NULL WHERE id = %(id)s AND owner IS NULL
+RETURNING key
+"""

@@ -183,3 +183,52 @@ async def test_a_long_outage_is_a_retryable_error_and_then_work_goes_on(postgres
     await model.asked(2)
     assert (await receipt.outcome()).text == "ok"
     assert query(url, "SELECT count(*) FROM callboard_sessions") == [(1,)]
+
+
+async def test_a_host_that_is_draining_can_be_interrupted_from_another(replica):
+    leaving = await replica(model := ScriptedModel(Reply("", hold=never())))
+    await leaving.create_session(id="s")
+    session = await (await replica()).resume_session("s")
+    receipt = await session.prompt("go")
+    await model.asked()
+    await asyncio.gather(leaving.close(drain=600), session.interrupt())
+    assert (await receipt.outcome()).kind == "interrupted"
+
+
+async def test_a_session_that_is_closed_between_owners_is_not_carried_on(replica, url):
+    leaving = await replica(model := ScriptedModel(Reply("", hold=never())))
+    await (await leaving.create_session(id="s")).prompt("go")
+    await model.asked()
+    session = await (await replica(adopt=False)).resume_session("s")
+    await leaving.close()
+    assert query(url, "SELECT busy FROM callboard_sessions") == [(True,)]
+    await session.close()
+    assert query(url, "SELECT busy, owner FROM callboard_sessions") == [(False, None)]
+
+
+async def test_a_close_that_cannot_reach_the_owner_says_so(postgres, replica):
+    owned = await (await replica()).create_session(id="s")
+    remote = await (await replica()).resume_session("s")
+    await asyncio.to_thread(postgres.stop)
+    try:
+        with fails("store.unavailable"):
+            await remote.close()
+    finally:
+        await asyncio.to_thread(postgres.start)
+    async with owned.subscribe() as events:
+        while not remote._actor.stopped:
+            with suppress(CallboardError):  # until it has reconnected
+                await remote.close()
+            await asyncio.sleep(0)
+        assert [event async for event in events if event.seq] == []
+
+
+async def test_a_harness_closes_though_the_database_is_silent(cable, replica):
+    harness = await replica(via=cable.url, lease=1)
+    cable.plugged.clear()
+    listing = asyncio.ensure_future(harness.list_sessions())
+    await asyncio.sleep(0)
+    await harness.close()
+    with fails("store.unavailable"):
+        await listing
+    assert [task for task in asyncio.all_tasks() if "callboard/postgres" in repr(task)] == []

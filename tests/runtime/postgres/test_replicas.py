@@ -168,3 +168,20 @@ async def test_nothing_rests_on_notify_or_on_any_one_letter(pair, monkeypatch):
     assert (receipt.duplicate, len(model.requests)) == (False, 1)
     assert [event for event in seen if event.seq] == await owned.history()
     assert "text.delta" not in types(seen)
+
+
+async def test_odd_text_harms_no_later_request(pair):
+    class Marked(str):
+        pass
+
+    _, remote, model = await pair("ok")
+    await remote.stop_background_task("\ud800")
+    await remote.run(Marked("marked\0"))
+    assert prompts(model.requests[0]) == ["marked\0"]
+
+
+async def test_overrides_that_cannot_reach_the_owner_are_refused(replica):
+    await (await replica()).create_session(id="s", tools=[echo])
+    with fails("session.conflict", "deps"):
+        await (other := await replica()).resume_session("s", deps="tenant")
+    assert await other.create_session(id="s", tools=[echo], exist_ok=True)
