@@ -100,7 +100,7 @@ def _converter() -> cattrs.Converter:
     def container(kind: Any) -> Any:
         if get_origin(kind) is list:
             return checked(list, "a list", cattrs.cols.list_structure_factory(kind, converter))
-        return checked(dict, "an object", converter.gen_structure_mapping(kind))
+        return checked(dict, "an object", cattrs.cols.mapping_structure_factory(kind, converter))
 
     for kind in _NAMES:
         converter.register_structure_hook(kind, scalar)
