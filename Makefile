@@ -10,7 +10,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=
 run: .venv/.local
 	@$(BIN)/python -m callboard.cli.demo
 
+# Many tests start Python, which would compile it all each time if it may not write bytecode.
 test: .venv/.dev
+	@$(BIN)/python -m compileall -q build/__editable__*
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev

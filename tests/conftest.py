@@ -42,7 +42,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left with one at the end."""
-    longest = ("test_real_model.py", "test_cluster.py", "test_run.py", "test_simulation.py")
+    longest = ("test_real_model.py", "test_run.py", "test_simulation.py", "test_cluster.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 
@@ -133,7 +133,7 @@ def wired(server, host, work):
     return start
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def postgres():
     if not postgresql.programs():
         missing("PostgreSQL")

@@ -52,6 +52,8 @@ def serve(path: Path) -> tuple[Any, dict[str, object]]:
     params.model.path = str(path)
     params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
     params.n_ctx, params.use_jinja, params.ui, params.verbosity = CONTEXT_WINDOW, True, False, 1
+    if threads := os.environ.get("LLAMA_ARG_THREADS"):  # as llama.cpp's own server reads it
+        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = int(threads)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         for stream in (sys.stdout, sys.stderr):  # llama.cpp writes to both
             os.dup2(log.fileno(), stream.fileno())

@@ -74,7 +74,7 @@ BUGS = {
     ),
 }
 # Tried first, to save time. A change to the actors or the simulator may outdate them.
-LIKELY_SEEDS = {}
+LIKELY_SEEDS = (435, 388, 73, 61, 19, 16)
 
 
 def test_the_guarantees_hold_in_simulation():
@@ -96,7 +96,7 @@ def test_the_simulator_catches_a_planted_bug(bug, monkeypatch):
     scope = dict(method.__globals__)
     exec(f"from __future__ import annotations\n{source.replace(sound, faulty)}", scope)
     monkeypatch.setattr(method, "__code__", scope[method.__name__].__code__)
-    seeds = (*LIKELY_SEEDS.get(bug, ()), *range(1_000))
+    seeds = (*LIKELY_SEEDS, *range(1_000))
     caught = (s for s in seeds if any(complaint in problem for problem in simulate(s).problems))
     print("Caught by seed", seed := next(caught, None))
     assert seed is not None

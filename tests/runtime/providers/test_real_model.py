@@ -24,6 +24,14 @@ APIS = ["openai-completions", "anthropic-messages", "openai-responses"]
 TOOLS = coding_tools()[:1]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Its threads spin while they wait for each other, which takes minutes beside other tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLAMA_ARG_THREADS", "1")
+        yield
+
+
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     try:
@@ -146,7 +154,7 @@ async def test_a_file_that_is_no_model_is_named(host, work, name, code):
 
 
 async def test_a_model_is_downloaded_from_the_hub_once_with_a_progress_bar(
-    taught, weights, tmp_path
+    scripted, weights, tmp_path
 ):
     downloads = []
 
@@ -154,14 +162,17 @@ async def test_a_model_is_downloaded_from_the_hub_once_with_a_progress_bar(
         downloads.extend([request.path] if request.method == "GET" else [])
         return web.FileResponse(weights, headers={"X-Repo-Commit": "0" * 40})
 
-    await taught("openai-completions")
+    session, _ = await scripted(default="ok")
+    for _ in range(3):  # so that its own answer is as short
+        await session.run("Say ok.")
+    await session.close()
     app = web.Application()
     app.router.add_get("/owner/name/resolve/{revision}/small.gguf", serve)
     async with TestServer(app, host="127.0.0.1") as hub:
         cache = {"HF_ENDPOINT": str(hub.make_url("")), "HF_HUB_CACHE": str(tmp_path / "hub")}
         arguments = (
             "run",
-            "What is in d.txt?",
+            "Say ok.",
             "--session=s",
             "--model=embedded/owner/name/small.gguf",
         )
