@@ -13,7 +13,7 @@ run: .venv/.local
 # Many tests start Python, which would compile it all each time if it may not write bytecode.
 test: .venv/.dev
 	@$(BIN)/python -m compileall -q build/__editable__*
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

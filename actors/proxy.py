@@ -95,7 +95,8 @@ class Proxy(Actor[ProxyMessage]):
             case own.Heard(events):
                 self._early.extend(events)
             case own.Behind(seq):
-                self._follow(self._is_used)
+                asking = any(map(_wants_events, self._requests.values()))
+                self._follow(asking or self._audience.is_attended)
                 self._wanted = max(self._wanted, seq if self._following else 0)
             case _Answered(ticket, answer):
                 self._answered(ticket, answer)
@@ -135,11 +136,8 @@ class Proxy(Actor[ProxyMessage]):
         self._owner.follow(wanted)
 
     def _send(self, request: own.Request) -> None:
-        match request:
-            case own.Subscribe(feed=Feed()) | commands.AwaitOutcome():
-                self._follow(True)
-            case commands.Submit(watcher=watcher) if watcher.wanted:
-                self._follow(True)
+        if _wants_events(request):
+            self._follow(True)
         self._tickets += 1
         self._requests[self._tickets] = request
         work = self._owner.latest() if isinstance(request, _Question) else self._owner.ask(request)
@@ -231,3 +229,10 @@ class Proxy(Actor[ProxyMessage]):
         self._owner.close()
         self._release()
         self._supervisor.tell(own.Stopped(failure, list(self._requests.values())))
+
+
+def _wants_events(request: own.Request) -> bool:
+    match request:
+        case own.Subscribe(feed=Feed()) | commands.AwaitOutcome():
+            return True
+    return isinstance(request, commands.Submit) and request.watcher.wanted

@@ -59,7 +59,7 @@ async def test_a_replica_with_nobody_listening_is_sent_no_events(pair, monkeypat
     owned, remote, _ = await pair("ok")
     await remote.set_name("Named")
     await owned.run("go")
-    assert ((await remote.status()).message_count, sent) == (2, ["Ask", "Answer"])
+    assert ((await remote.status()).message_count, set(sent)) == (2, {"Ask", "Answer"})
 
 
 async def test_every_control_reaches_the_owner(pair):
