@@ -322,9 +322,7 @@ class Session(Actor[own.SessionMessage]):
 
     def _written(self, written: own.Written) -> None:
         self._writing = False
-        if (
-            self._lease and not self._lease.is_held
-        ):  # even if it was written, it is not ours to act on
+        if self._lease and not self._lease.is_held:  # written or not, it is not ours to act on
             self.crashed(session_moved(self._id))
             return
         if written.error:

@@ -161,7 +161,5 @@ class HttpModel:
         window, most = self.info.context_window, self.info.max_tokens
         room = window - (encoded.tokens or len(encoded.head) // 3)
         room -= encoded.chars // 3 + _TEMPLATE_TOKENS
-        least = min(
-            _LEAST_REPLY_TOKENS, window // 8 + 1
-        )  # as the count above errs on the high side
+        least = min(_LEAST_REPLY_TOKENS, window // 8 + 1)  # the count above errs on the high side
         return min(most, request.max_tokens or most, max(room, least))

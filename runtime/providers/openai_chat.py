@@ -215,9 +215,7 @@ class ChatReader:
         delta = choices[0].get("delta") or {}
         self._finish_reason = choices[0].get("finish_reason") or self._finish_reason
         if len(delta) == 1 and not self._reasoning_field and (text := delta.get("content")):
-            parts.append(
-                text if type(text) is str else _text(text)
-            )  # nearly every event is just this
+            parts.append(text if type(text) is str else _text(text))  # nearly every event is this
             return True
         name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
         if reasoning := delta.get(name):

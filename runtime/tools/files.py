@@ -116,9 +116,8 @@ class FileTools:
                 roots += (workspace.output_dir.resolve(), *(skill.path.parent for skill in skills))
             path = (workspace.work_dir / os.path.expanduser(name)).resolve()
             if reading and path.match("sessions/*/output/proc-*.log"):
-                path = (
-                    workspace.output_dir.resolve() / path.name
-                )  # a fork's history names its source's
+                # A fork's history names the output files of its source.
+                path = workspace.output_dir.resolve() / path.name
             hidden = confinement.hidden if confinement else []
             if not any(map(path.is_relative_to, roots)):
                 raise ToolFailure(f"{name} is outside the work folder, {workspace.work_dir}")
