@@ -87,7 +87,7 @@ class _Delegation:
     def _interrupt(self) -> None:
         self._unwanted = True
         if self._child:
-            self._child._actor.tell(commands.Abort(Nobody()))
+            _abort(self._child)
 
     async def _converse(self, prompt: str, overrides: dict[str, Any]) -> ToolResult:
         parent, context = self._parent, self._context
@@ -158,7 +158,17 @@ class _Answers:
         self.child._actor.tell(evolve(answer, **own))
 
     def fail(self, error: BaseException) -> None:
-        self.child._actor.tell(commands.Abort(Nobody()))
+        _abort(self.child)
+
+
+def _abort(child: Session) -> None:
+    """If that fails, close it: it could not end its turn until its log is writable again."""
+
+    def answered(aborted: asyncio.Future[bool]) -> None:
+        if aborted.exception():
+            child._actor.tell(commands.Close(Nobody()))
+
+    child._actor.ask(commands.Abort).add_done_callback(answered)
 
 
 def _result(ended: events.TurnEnded) -> ToolResult:

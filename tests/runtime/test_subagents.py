@@ -1,4 +1,6 @@
 import asyncio
+import errno
+import os
 
 import pytest
 
@@ -66,6 +68,28 @@ async def test_an_interrupt_stops_the_whole_tree_and_its_commands(scripted, host
         assert (await harness.read_history(info.id))[-1].payload.outcome == "interrupted"
     await gone((work / "pid").read_text())
     assert (await harness.stats()).open_sessions == 1
+
+
+async def test_an_interrupt_closes_a_child_whose_log_cannot_be_written(host, home, monkeypatch):
+    held = ScriptedModel(Reply("", hold=never()))
+    harness = await host(ScriptedModel(**delegating()), tools=[subagent(model=held)])
+    session = await harness.create_session()
+    await session.prompt("down x")
+    await held.asked()
+    child = next(info.id for info in await harness.list_sessions() if info.parent)
+    log, write = log_of(home, child).stat(), os.write
+
+    def full_for_the_child(fd, data):
+        if os.path.samestat(os.fstat(fd), log):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(fd, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", full_for_the_child)
+        assert await session.interrupt()
+        assert await harness._directory.find(child) is None
+    assert (await (await harness.resume_session(child)).history())[-1].type == "turn.ended"
+    assert len(held.requests) == 1
 
 
 @pytest.mark.parametrize("budget", [Budget(cost=5), Budget(steps=5), Budget(seconds=0.3)])
