@@ -121,7 +121,7 @@ class Life:
         unsure.append(prompt_id)
         text = f"{prompt_id} {'and so on ' * 20}"
         receipt = await self.promptly(session.prompt(text, mode=mode, prompt_id=prompt_id))
-        self.referee.synced(session_id, ("queued", prompt_id))
+        self.referee.accepted(session_id, prompt_id)
         outcome = await receipt.outcome()
         self.referee.ended(session_id, prompt_id, outcome)
         with suppress(ValueError):

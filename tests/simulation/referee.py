@@ -114,6 +114,11 @@ class Referee:
         self.require(record, f"{session_id}: {fact} was acted on before it was synced")
         return record and record["payload"]
 
+    def accepted(self, session_id, prompt_id):
+        """A power loss may zero the line that queued a prompt, and keep the one that took it."""
+        if ("left the queue", prompt_id) not in self.book(session_id).facts:
+            self.synced(session_id, ("queued", prompt_id))
+
     def crashed(self, actor, session_id):
         self.note("CRASH", actor, session_id)
         self.counts[f"crash of {actor}"] += 1

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import stat
@@ -151,6 +152,18 @@ async def test_every_page_of_history_is_a_slice_of_the_whole(scripted):
     whole = await session.history()
     for after in range(len(whole) + 2):
         assert await session.history(after=after, limit=3) == whole[after : after + 3]
+
+
+@pytest.mark.parametrize("kept", list(itertools.product((True, False), repeat=3)), ids=str)
+async def test_a_prompt_sent_again_after_a_power_loss_is_delivered_once(log, host, kept):
+    """Its three lines share one sync, and the disk may have kept any of them."""
+    created, *unsynced = log.read_bytes().splitlines(keepends=True)[:4]
+    prompt_id = records(log)[1]["payload"]["prompt_id"]
+    lines = (line if keep else bytes(len(line)) for line, keep in zip(unsynced, kept, strict=True))
+    log.write_bytes(created + b"".join(lines))
+    session = await (await host(ScriptedModel(default="ok"))).resume_session("s")
+    await session.run("first", prompt_id=prompt_id)
+    assert [p.text for p in payloads(await session.history(), "message.append")] == ["first"]
 
 
 async def test_a_log_whose_creation_was_cut_can_be_created_again(log, host):
