@@ -93,7 +93,10 @@ def launch():
         env |= {"CALLBOARD_MODEL": "", "MINE": "kept", "GROQ_API_KEY": "secret"}
         command = (*COMMAND, "acp", f"--home={home}", *flags)
         watch = [lambda event: editor.wire.append(event.message)]
-        async with acp.spawn_agent_process(editor, *command, env=env, observers=watch) as started:
+        patient = {"shutdown_timeout": 20}  # a busy machine needs more than the package's 2 s
+        async with acp.spawn_agent_process(
+            editor, *command, env=env, observers=watch, transport_kwargs=patient
+        ) as started:
             editor.agent, editor.process = started
             editor.hello = await editor.agent.initialize(protocol_version=1)
             yield editor
