@@ -125,10 +125,6 @@ async def _stream(
         else:
             await write(b"data: %b\n\n" % data)
 
-    async def relay() -> None:
-        end = await subscription.relay(send_event)
-        await write(b"event: end\ndata: %b\n\n" % msgspec.json.encode(end), more=False)
-
     async def hung_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -142,7 +138,11 @@ async def _stream(
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             beat = partial(write, b": heartbeat\n\n")
             await beat()  # some proxies hold the headers back until there is a body
-            await first_of(relay(), hung_up(), services.connections.keep_alive(beat))
+            relay = asyncio.create_task(subscription.relay(send_event))
+            await first_of(relay, hung_up(), services.connections.keep_alive(beat))
+            if not relay.cancelled():  # the heartbeats have stopped, so none can follow the end
+                end = b"event: end\ndata: %b\n\n" % msgspec.json.encode(relay.result())
+                await services.connections.deliver(write(end, more=False))
 
 
 async def _shut_down(caller: Caller) -> None:

@@ -46,14 +46,21 @@ class Connections:
             self.count -= 1
 
     async def keep_alive(self, beat: Callable[[], Awaitable[None]]) -> None:
-        """Send heartbeats. Return once one cannot be sent, because the client reads nothing."""
+        """Send heartbeats. Return once one cannot be sent."""
+        while True:
+            await asyncio.sleep(self._limits.heartbeat_interval)
+            if not await self.deliver(beat()):
+                return
+
+    async def deliver(self, write: Awaitable[None]) -> bool:
+        """False if the write was given up, because the client reads nothing."""
         try:
-            while True:
-                await asyncio.sleep(self._limits.heartbeat_interval)
-                async with asyncio.timeout(self._limits.stall_timeout):
-                    await beat()
+            async with asyncio.timeout(self._limits.stall_timeout):
+                await write
         except TimeoutError:
             self.stalled += 1
+            return False
+        return True
 
 
 class Events:

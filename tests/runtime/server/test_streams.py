@@ -40,6 +40,18 @@ async def test_a_client_that_left_after_a_heartbeat_misses_and_repeats_nothing(s
     assert (end["data"]["error"], end["data"]["cursor"]) == ("session.closed", 5)
 
 
+async def test_no_heartbeat_follows_the_end_of_a_stream(serve, caplog):
+    api = await serve(server={"limits": ServerLimits(heartbeat_interval=1e-9)})  # always due
+    for name in "abcde":
+        await api.ok("POST", "sessions", id=name)
+        async with api.stream(f"sessions/{name}/events") as stream:
+            await api.ok("POST", f"sessions/{name}/close")
+            await stream.until("end")
+    while api.server.services.connections.count:
+        await api.ok("GET", "healthz")
+    assert "A request failed" not in caplog.messages
+
+
 async def test_whoever_joins_in_mid_reply_gets_the_text_so_far(serve):
     api = await serve(Reply("so far so good", thinking="hmm", hold=never()))
     await api.ok("POST", "sessions", id="s")
