@@ -28,3 +28,9 @@ def test_importing_callboard_loads_nothing_that_only_some_programs_need():
     code = "import sys, callboard; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"pydantic", "rich", "cyclopts", "regex", "xllamacpp", "huggingface_hub"}
+
+
+def test_the_command_starts_without_an_http_client_or_server():
+    code = "import sys, callboard.cli; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"aiohttp", "litestar", "uvicorn"}

@@ -18,7 +18,6 @@ from attrs import asdict
 
 from callboard import CallboardError, Harness
 from callboard.cli.listings import how_to_configure
-from callboard.client import Client
 from callboard.storage.server_files import (
     LOCK_NAME,
     TOKEN_NAME,
@@ -119,6 +118,8 @@ async def kill(home: Path, *, force: bool) -> None:
 
 
 async def _ask(home: Path, found: Holder, method: str, route: str) -> dict[str, Any] | None:
+    from callboard.client import Client  # aiohttp would slow the start of every other command
+
     with suppress(CallboardError, TimeoutError, OSError):
         token = os.environ.get(TOKEN_VARIABLE) or token_in(home / TOKEN_NAME)
         async with asyncio.timeout(_ANSWER_TIMEOUT), Client(found.address, token=token) as client:
