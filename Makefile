@@ -5,15 +5,18 @@ BIN := .venv/bin
 SOURCES := pyproject.toml $(shell find actors messages runtime -type d -not -name __pycache__)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: run test lint soak bench bench-peers clean
+.PHONY: run test test-slow lint soak bench bench-peers clean
 
 run: .venv/.local
 	@$(BIN)/python -m callboard.cli.demo
 
+test: MARKS := not slow
+test-slow: MARKS := slow
+
 # Many tests start Python, which would compile it all each time if it may not write bytecode.
-test: .venv/.dev
+test test-slow: .venv/.dev
 	@$(BIN)/python -m compileall -q build/__editable__*
-	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder -m '$(MARKS)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

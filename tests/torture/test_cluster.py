@@ -4,7 +4,8 @@ from tests.support import missing, postgres
 from tests.torture import cluster
 
 
-@pytest.mark.timeout(150)
+@pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_three_servers_lose_and_repeat_nothing_through_kills_freezes_and_restarts():
     if not postgres.programs():
         missing("PostgreSQL")

@@ -4,11 +4,14 @@ import copy
 import json
 import random
 
+import pytest
+
 from callboard import Limits
 from callboard.testing import ScriptedModel
 from tests.support import ROOT, echo, log_of
 from tests.support.model_server import Raw, Say, play_chat, play_messages, play_responses
 
+pytestmark = pytest.mark.slow
 PLAYS = {"chat/m": play_chat, "messages/m": play_messages, "responses/m": play_responses}
 ODD = (None, True, -1, 0, 1.5, 2**63, 1e308, "", " ", "x", "\ud800", [], [[]], [7], {}, {"a": 1})
 

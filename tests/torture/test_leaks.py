@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from contextlib import suppress
 
+import pytest
+
 from callboard import Harness, coding_tools
 from callboard.model import UserMessage
 from callboard.testing import Reply, ScriptedModel, call
@@ -20,6 +22,7 @@ def sync_tool() -> str:
 TOOLS = [sync_tool, *coding_tools()]
 
 
+@pytest.mark.slow
 async def test_a_thousand_cycles_leave_nothing_behind(work):
     """Every tenth cycle starts a command, and every third is cancelled at a random step."""
     rng = random.Random(0)

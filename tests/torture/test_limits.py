@@ -20,6 +20,7 @@ SPARE_BYTES = 200 * 2**20
 SPARE_CPU_SECONDS = 30
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_each_limit_refuses_under_a_memory_cap(work):
     command = [sys.executable, "-m", "tests.torture.test_limits", work]

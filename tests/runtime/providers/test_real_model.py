@@ -19,7 +19,7 @@ from callboard.testing import ScriptedModel, call
 from tests.support import fails, gone, missing, payloads, small_llm
 from tests.support.terminal import callboard, on_terminal
 
-pytestmark = pytest.mark.timeout(200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(200)]
 APIS = ["openai-completions", "anthropic-messages", "openai-responses"]
 TOOLS = coding_tools()[:1]
 

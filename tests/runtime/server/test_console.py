@@ -15,6 +15,7 @@ from callboard.server import CONSOLE_DIR
 from callboard.testing import Reply, call
 from tests.support import missing, never, prompts, results
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=20_000)
 PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
 

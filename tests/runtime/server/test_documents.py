@@ -2,6 +2,7 @@ import os
 import sys
 
 import jsonschema
+import pytest
 
 from callboard import ask_user
 from callboard.server.operations import OPERATIONS
@@ -54,6 +55,7 @@ async def test_the_asyncapi_document_describes_the_frames_that_really_pass(serve
         jsonschema.Draft202012Validator(schema).validate(frame)
 
 
+@pytest.mark.slow
 async def test_schemathesis_finds_no_server_error_and_no_mismatch(serve, tmp_path):
     """Half the runs are on a session that exists, so that they get past the 404."""
     api = await serve(default="Fine.")
