@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 from urllib.parse import quote
+from weakref import WeakSet
 
 import aiohttp
 import attrs
@@ -70,6 +71,7 @@ class Link:
         self._headers = headers
         self._patience = patience
         self._http: aiohttp.ClientSession | None = None
+        self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self.closed = False
 
     async def close(self) -> None:
@@ -79,6 +81,8 @@ class Link:
     async def disconnect(self) -> None:
         if http := self._http:
             self._http = None
+            for response in list(self._responses):  # aiohttp would leave their readers waiting
+                response.close()
             await http.close()
 
     async def call(
@@ -168,6 +172,9 @@ class Link:
             async with self._http.request(
                 method, url, data=body, headers=headers, timeout=timeout, allow_redirects=False
             ) as response:
+                if self.closed:
+                    raise harness_closed()
+                self._responses.add(response)
                 yield response
         except _LOST as error:
             raise harness_closed() if self.closed else self._unreachable(describe(error)) from error

@@ -247,6 +247,21 @@ async def test_a_slow_reader_is_not_cut_off(serve):
     assert len(payloads(seen, "model.text")) == 5
 
 
+@pytest.mark.parametrize("reading", [True, False])
+async def test_closing_the_client_ends_its_subscriptions(serve, reading):
+    async def drain(events):
+        return [event async for event in events]
+
+    api = await serve()
+    async with api.client() as client:
+        session = await client.create_session(id="s")
+        async with session.subscribe() as events:
+            rest = asyncio.create_task(drain(events)) if reading else drain(events)
+            await session.status()
+            await client.close()
+            assert await rest == []
+
+
 async def test_the_client_gives_up_on_a_server_that_stays_away(serve):
     api = await serve()
     async with api.client(reconnect_timeout=0.05) as client, client.subscribe() as events:
