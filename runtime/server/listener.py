@@ -66,12 +66,20 @@ class _Http(H11Protocol):
 
 
 class _WebSocket(WebSocketsSansIOProtocol):
-    """Below a warning, its logs have the handshake's query and headers."""
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # Below a warning, its logs have the handshake's query and headers.
         self.logger = self.conn.logger = _WARNINGS
         self.conn.debug = False
+
+    async def send(self, message: Any) -> None:
+        if self.transport.is_closing() and message["type"] == "websocket.send":
+            raise ConnectionResetError  # at once, as many subscriptions may be about to write
+        await super().send(message)
+
+    def shutdown(self) -> None:
+        if not self.transport.is_closing():  # uvicorn would fail on a second Close frame
+            super().shutdown()
 
 
 _WARNINGS = logging.Logger("uvicorn.error", logging.WARNING)

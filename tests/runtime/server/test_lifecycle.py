@@ -59,6 +59,18 @@ async def test_close_is_idempotent_and_leaves_nothing(home):
     assert set(threading.enumerate()) <= threads
 
 
+async def test_a_websocket_that_leaves_at_any_step_of_the_close_does_not_fail_it(serve):
+    for steps in range(8, 18):
+        api = await serve()
+        async with api.socket() as ws:
+            await ws.ask("ping")
+            closing = asyncio.create_task(api.server.close())
+            for _ in range(steps):
+                await asyncio.sleep(0)
+        await closing
+        assert api.server.services.connections.count == 0
+
+
 async def test_a_taken_port_is_passed_over_and_the_lock_has_the_bound_one(serve, home):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]

@@ -1,7 +1,11 @@
+import asyncio
 import json
+import socket
+from contextlib import suppress
 
 import aiohttp
 import pytest
+from yarl import URL
 
 from callboard import Limits, ask_user
 from callboard.server import ServerLimits
@@ -50,6 +54,39 @@ async def test_no_heartbeat_follows_the_end_of_a_stream(serve, caplog):
     while api.server.services.connections.count:
         await api.ok("GET", "healthz")
     assert "A request failed" not in caplog.messages
+
+
+@pytest.mark.parametrize("transport", ["sse", "websocket"])
+async def test_a_client_that_vanishes_in_a_replay_is_not_written_to(serve, caplog, transport):
+    def vanish_and_encode(event):
+        with suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+        vanished.set()
+        return encode(event)
+
+    api, vanished = await serve(default="ok"), asyncio.Event()
+    services = api.server.services
+    for name in "abc":
+        session = await services.harness.create_session(id=name)
+        for _ in range(5):
+            await session.run("More")
+    encode, services.events.encode = services.events.encode, vanish_and_encode
+    if transport == "sse":
+        with socket.create_connection(("127.0.0.1", URL(api.address).port)) as end:
+            head = "Host: localhost\r\nAccept: text/event-stream\r\n"
+            head += f"Authorization: Bearer {api.token}"
+            end.sendall(f"GET /api/v1/sessions/a/events HTTP/1.1\r\n{head}\r\n\r\n".encode())
+            await vanished.wait()
+    else:
+        async with api.socket() as ws:
+            with ws.connection.get_extra_info("socket").dup() as end:
+                for name in "abc":
+                    frame = {"type": "subscribe", "session_id": name, "after": 0}
+                    await ws.connection.send_json(frame)
+                await vanished.wait()
+    while services.connections.count:
+        await api.ok("GET", "healthz")
+    assert "socket.send() raised exception." not in caplog.messages
 
 
 async def test_whoever_joins_in_mid_reply_gets_the_text_so_far(serve):
