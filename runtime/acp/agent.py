@@ -147,6 +147,8 @@ def _as_rpc_errors() -> Iterator[None]:
     except CallboardError as error:
         details = {"code": error.code, "retryable": error.retryable}
         raise acp.RequestError(_RPC_CODES.get(error.code, -32603), error.message, details) from None
+    except ConnectionError as error:  # the editor has gone
+        raise acp.RequestError(-32603, str(error)) from None
 
 
 def _settings(cwd: str, mcp_servers: Sequence[object]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from acp import schema
 from callboard.cli.host import serve_editor
 from tests.support import fails, gone, picture
 from tests.support.model_server import Fail, ModelServer, Raw, Say, chunk
+from tests.support.terminal import COMMAND, PIPE
 
 WAITS = "echo $$ > pid; echo start''ed; sleep 300"
 MCP_SERVER = """
@@ -289,6 +290,26 @@ async def test_sigterm_stops_commands_and_a_load_asks_again(launch, editor, mode
     await editor.sees(lambda: editor.messages() == ["Finished."])
     assert (work / "later").exists()
     assert model.requests[-1]["model"] == "other"
+
+
+async def test_an_editor_that_quits_in_a_replay_gets_no_traceback(scripted, work):
+    session, _ = await scripted(default="ok")
+    for _ in range(100):
+        await session.run("x" * 1_000)
+    await session.close()
+    agent = await asyncio.create_subprocess_exec(
+        *COMMAND, "acp", stdin=PIPE, stdout=PIPE, stderr=PIPE
+    )
+    for method, params in (
+        ("initialize", {"protocolVersion": 1}),
+        ("session/load", {"sessionId": "s", "cwd": str(work), "mcpServers": []}),
+    ):
+        request = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+        agent.stdin.write(json.dumps(request).encode() + b"\n")
+        await agent.stdout.readline()
+    agent.stdin.close()
+    _, err = await agent.communicate()
+    assert (agent.returncode, err) == (0, b"")
 
 
 async def test_without_the_extra_the_error_names_it(monkeypatch):
