@@ -66,10 +66,9 @@ class Agent:
             model = host.defaults.model
             if model is None or isinstance(model, str):  # so that a mistake leaves no session
                 model = str((await host.catalog.resolve(model)).info)
-            thread = await self._attach(await self._harness.create_session(model=model, **settings))
-            return schema.NewSessionResponse(
-                session_id=thread.session.id, config_options=[await thread.model_option()]
-            )
+            session = await self._harness.create_session(model=model, **settings)
+            option = await self._attach(session)
+            return schema.NewSessionResponse(session_id=session.id, config_options=[option])
 
     async def load_session(
         self, session_id: str, cwd: str, mcp_servers: Sequence[object], **_: object
@@ -80,8 +79,8 @@ class Agent:
                 if session_id in self._threads:
                     await self.close_session(session_id)
                 session = await self._harness.resume_session(session_id, **settings)
-                thread = await self._attach(session)
-            return schema.LoadSessionResponse(config_options=[await thread.model_option()])
+                option = await self._attach(session)
+            return schema.LoadSessionResponse(config_options=[option])
 
     async def list_sessions(
         self, cwd: str | None, cursor: str | None, **_: object
@@ -129,15 +128,17 @@ class Agent:
         text = f"No session {session_id[:140]!r} is open here. Start one, or load it first."
         raise CallboardError("session.not_found", text)
 
-    async def _attach(self, session: Session) -> Thread:
+    async def _attach(self, session: Session) -> schema.SessionConfigOptionSelect:
+        """Return the model option too, so that the response need wait for nothing more."""
         thread = Thread(session, self._editor)
         try:
+            option = await thread.model_option()
             await thread.attach()
         except BaseException:
             await session.close()
             raise
         self._threads[session.id] = thread
-        return thread
+        return option
 
 
 @contextmanager

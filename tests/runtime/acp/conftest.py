@@ -1,5 +1,6 @@
 import asyncio
 import os
+from collections import defaultdict
 from contextlib import asynccontextmanager
 
 import acp
@@ -13,14 +14,17 @@ class Editor:
     """The `acp` package's client. A test answers the permission requests that it queues."""
 
     def __init__(self):
-        self.updates, self.wire = [], []
+        self._updates, self.wire = defaultdict(list), []
         self.requests = asyncio.Queue()
         self._grew = asyncio.Event()
 
+    @property
+    def updates(self):
+        return self._updates[self.id]
+
     async def session_update(self, session_id, update, **_):
-        if session_id == self.id:
-            self.updates.append(update)
-            self._grew.set()
+        self._updates[session_id].append(update)
+        self._grew.set()
 
     async def request_permission(self, session_id, tool_call, options, **_):
         answer = asyncio.get_running_loop().create_future()
@@ -31,11 +35,11 @@ class Editor:
 
     async def new(self, cwd, **options):
         session = await self.agent.new_session(cwd=str(cwd), **options)
-        self.id, self.updates = session.session_id, []
+        self.id = session.session_id
         return session
 
     async def load(self, session_id, cwd, **options):
-        self.id, self.updates = session_id, []
+        self.id, self._updates[session_id] = session_id, []
         await self.agent.load_session(session_id=session_id, cwd=str(cwd), **options)
         await self.sees(lambda: self.of("available_commands_update"))
 

@@ -9,7 +9,7 @@ import acp
 import pytest
 
 from callboard import Budget, Limits, coding_tools, subagent, tool
-from callboard.acp import agent
+from callboard.acp import agent, thread
 from callboard.acp.stdio import Lines, converse
 from callboard.hooks import Ask, Hook
 from callboard.testing import Reply, ScriptedModel, call
@@ -48,6 +48,23 @@ def connect(wire, new_editor, work):
         return editor
 
     return start
+
+
+async def test_a_new_sessions_id_goes_out_before_its_first_update(wire, work, monkeypatch):
+    async def slow_option(self):
+        for _ in range(20):
+            await self.session.list_commands()
+        return await model_option(self)
+
+    model_option = thread.Thread.model_option
+    monkeypatch.setattr(thread.Thread, "model_option", slow_option)
+    monkeypatch.setattr(thread, "GREETING_DELAY", 0)
+    reader, writer, _ = await wire()
+    params = {"cwd": str(work), "mcpServers": []}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "session/new", "params": params}
+    writer.write(json.dumps(request).encode() + b"\n")
+    first, second = [json.loads(await reader.readline()) for _ in range(2)]
+    assert (first.get("id"), second.get("method")) == (1, "session/update")
 
 
 async def test_a_subagent_and_a_hook_ask_under_calls_of_their_own(connect, work):
