@@ -42,6 +42,19 @@ class _Config(uvicorn.Config):
         pass
 
 
+async def _run_on(
+    transport: asyncio.Transport, app: Any, scope: Any, receive: Any, send: Any
+) -> None:
+    """uvicorn learns of a failed write a step later. Until then, asyncio warns of each new one."""
+
+    async def send_if_there(message: Any) -> None:
+        if transport.is_closing():
+            await asyncio.sleep(0)
+        await send(message)
+
+    await app(scope, receive, send_if_there)
+
+
 class _Http(H11Protocol):
     def __init__(self, stall_timeout: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -50,6 +63,7 @@ class _Http(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self.app = partial(_run_on, transport, self.app)
         self._expect_request()
 
     def data_received(self, data: bytes) -> None:
@@ -72,10 +86,9 @@ class _WebSocket(WebSocketsSansIOProtocol):
         self.logger = self.conn.logger = _WARNINGS
         self.conn.debug = False
 
-    async def send(self, message: Any) -> None:
-        if self.transport.is_closing() and message["type"] == "websocket.send":
-            raise ConnectionResetError  # at once, as many subscriptions may be about to write
-        await super().send(message)
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app = partial(_run_on, transport, self.app)
 
     def shutdown(self) -> None:
         if not self.transport.is_closing():  # uvicorn would fail on a second Close frame

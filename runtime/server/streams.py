@@ -23,9 +23,7 @@ from callboard.messages.plain import JsonObject
 from callboard.server import envelope
 from callboard.server.limits import ServerLimits
 
-# Events sent before other tasks get a turn. A server learns only then that a client has gone, and
-# asyncio warns of each write to it after the fifth.
-_BURST = 4
+_BURST = 64  # events sent before other tasks get a turn
 
 
 class Connections:
