@@ -55,6 +55,7 @@ class Book:
     def unended(self):
         ends = {
             "queued": "outcome",
+            "left the queue": "outcome",
             "turn.started": "turn.ended",
             "tool.requested": "result",
             "background.started": "background.ended",
