@@ -22,6 +22,22 @@ def sync_tool() -> str:
 TOOLS = [sync_tool, *coding_tools()]
 
 
+@pytest.fixture(autouse=True)
+def no_kill_grace(monkeypatch):
+    """Its timer holds a command's actor for a second after the command is gone."""
+    monkeypatch.setattr("callboard.actors.process_session.KILL_GRACE", 0)
+
+
+def census():
+    gc.collect()
+    return Counter(map(type, gc.get_objects()))
+
+
+def piled_up(before, after):
+    grown = (after - before).items()
+    return [kind for kind, n in grown if n > 10 and kind.__module__.startswith("callboard")]
+
+
 @pytest.mark.slow
 async def test_a_thousand_cycles_leave_nothing_behind(work):
     """Every tenth cycle starts a command, and every third is cancelled at a random step."""
@@ -51,22 +67,20 @@ async def test_a_thousand_cycles_leave_nothing_behind(work):
                 cancelled += task.cancel()
             with suppress(asyncio.CancelledError):
                 await task
-        gc.collect()
-        return cancelled, footprint(), len(gc.get_objects()), sys.getallocatedblocks()
+        return cancelled, footprint(), census(), sys.getallocatedblocks()
 
     _, before, objects, blocks = await cycles(50)
     cancelled, after, more_objects, more_blocks = await cycles(1_000)
     assert cancelled
     assert after == before
-    assert more_objects - objects < 500
+    assert piled_up(objects, more_objects) == []
+    # Under one object a cycle. Cancelled timers and the ABC caches add some hundreds, then stop.
+    assert more_objects.total() - objects.total() < 1_000
     assert more_blocks - blocks < 2_000
 
 
-async def test_sessions_that_come_and_go_leave_nothing_in_their_harness(
-    host, server, work, monkeypatch
-):
+async def test_sessions_that_come_and_go_leave_nothing_in_their_harness(host, server, work):
     """Over HTTP, each with a command, and closed in the middle of a reply."""
-    monkeypatch.setattr("callboard.actors.process_session.KILL_GRACE", 0)  # its timer stays
     harness = await host("chat/m", tools=TOOLS, durability="os", agents_md=False, skills=False)
     sleeper = ("exec_command", {"cmd": "sleep 300", "yield_time_ms": 0})
 
@@ -86,5 +100,4 @@ async def test_sessions_that_come_and_go_leave_nothing_in_their_harness(
     before, objects = await cycles(5)
     after, more_objects = await cycles(30)
     assert after == before
-    grown = (more_objects - objects).items()
-    assert [kind for kind, n in grown if n > 10 and kind.__module__.startswith("callboard")] == []
+    assert piled_up(objects, more_objects) == []
