@@ -16,6 +16,8 @@ from callboard.storage.jsonl import JsonlFile
 from tests.simulation.world import simulate
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 # A method, a piece of its source, what to put there, and what the referee must then say.
 BUGS = {
     "a prompt is acknowledged before the sync": (

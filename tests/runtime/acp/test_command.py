@@ -15,6 +15,8 @@ from tests.support import fails, gone, picture
 from tests.support.model_server import Fail, ModelServer, Raw, Say, chunk
 from tests.support.terminal import COMMAND, PIPE
 
+pytestmark = pytest.mark.slow
+
 WAITS = "echo $$ > pid; echo start''ed; sleep 300"
 MCP_SERVER = """
 import os

@@ -12,6 +12,8 @@ from tests.support import gone, log_of
 from tests.support.model_server import Fail, Raw, Say, chunk
 from tests.support.terminal import callboard, on_terminal
 
+pytestmark = pytest.mark.slow
+
 ESC, ALT_ENTER, CTRL_C, CTRL_D, UP = "\x1b", "\x1b\r", "\x03", "\x04", "\x1b[A"
 IDLE = "Enter sends"
 

@@ -15,6 +15,8 @@ from callboard import Harness
 from callboard.mcp import link, stdio
 from tests.support import fails, footprint, gone, payloads, until
 
+pytestmark = pytest.mark.slow
+
 
 def behind(script, entry):
     """The entry's program, as `"$@"` in a shell script."""
