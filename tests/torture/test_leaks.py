@@ -95,7 +95,7 @@ async def test_sessions_that_come_and_go_leave_nothing_in_their_harness(host, se
             for seen in (server.hung_up, server.requests, server.headers):
                 seen.clear()
         tasks, _, files, children = footprint()  # threads are pooled, so they vary
-        return (tasks, files, children), Counter(map(type, gc.get_objects()))
+        return (tasks, files, children), census()
 
     before, objects = await cycles(5)
     after, more_objects = await cycles(30)
