@@ -172,9 +172,8 @@ class Proxy(Actor[ProxyMessage]):
         return request.request if self._forwards else None
 
     def _answered(self, number: int, answer: Any) -> None:
-        code = getattr(answer, "code", None)
-        if code == "session.moved" or (code == "session.blocked" and not self._state.blocked):
-            return  # it goes to the next owner: one that cannot run the session soon lets go
+        if isinstance(answer, CallboardError) and self._is_for_next_owner(answer):
+            return
         if isinstance(answer, BaseException):
             self._requests.pop(number).reply.fail(answer)
         elif self._change_in(self._requests[number]) is None:
@@ -192,6 +191,13 @@ class Proxy(Actor[ProxyMessage]):
                 case own.Perform(_, requests.Restrict()):
                     self._supervisor.tell(own.Reconfigured(self._config.restricted()))
             request.reply.tell(answer)
+
+    def _is_for_next_owner(self, error: CallboardError) -> bool:
+        """An owner that cannot run the session soon lets go of it."""
+        if error.code == "agent.not_found":
+            return error.retryable
+        is_ours_to_run = error.code == "session.blocked" and not self._state.blocked
+        return is_ours_to_run or error.code == "session.moved"
 
     def _advance(self) -> None:
         while self._early and self._early[0][0] <= self._subscribers.seq:

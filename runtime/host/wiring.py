@@ -169,10 +169,11 @@ class Wiring:
 
     async def _passed_on(self, name: str, in_log: events.SessionCreated, by_model: bool) -> Change:
         config = evolve(self.config, overrides=logged.unlogged(self.config.overrides))
-        is_unfit = config.refusal and config.refusal.code == fitness.BLOCKED
-        if config.refusal and is_unfit and name not in config.host.agents.by_name:
-            raise copy.copy(config.refusal)  # so that a host which has it asks the next owner
-        config.host.agents.require(name)
+        try:
+            config.host.agents.require(name)
+        except CallboardError as error:
+            error.retryable = bool(config.refusal)  # this host soon lets go, for one that has it
+            raise
         if name == in_log.agent and (by_model or not in_log.bound_by):
             return Change(self, [], None, False)
         if config.is_subagent:
