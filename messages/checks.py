@@ -176,6 +176,10 @@ def valid_id(session_id: object) -> str:
     )
 
 
+def random_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(8)}"
+
+
 def new_id() -> str:
     return f"{time.strftime('%Y%m%d')}-{secrets.token_hex(6)}"
 

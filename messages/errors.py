@@ -142,3 +142,8 @@ def no_descriptors() -> CallboardError:
         "another. Raise the limit with `ulimit -n`, or lower idle_timeout or the HostLimits."
     )
     return CallboardError("host.out_of_descriptors", text, retryable=True)
+
+
+def busy(why: str) -> CallboardError:
+    text = f"The session is busy: {why}. Wait for that, or interrupt it."
+    return CallboardError("session.busy", text, retryable=True)

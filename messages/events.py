@@ -19,6 +19,8 @@ from callboard.messages.values import (
     Permission,
     PromptKind,
     PromptSource,
+    RestoredMessage,
+    Rewind,
     SeenLines,
     Status,
     StopReason,
@@ -44,6 +46,7 @@ EventType = Literal[
     "session.released", "session.closed", "session.deleted", "log.upgraded", "turn.paused",
     "turn.resumed", "tool.deferred", "tool.submitted", "tool.suspended", "tool.resumed",
     "schedule.created", "schedule.cancelled", "model.corrected", "message.imported",
+    "session.rewound", "files.restored",
 ]  # fmt: skip
 
 
@@ -220,6 +223,47 @@ class SessionForked(Payload):
     type = "session.forked"
     source: str
     at: int
+
+
+@frozen(kw_only=True)
+class SessionRewound(Payload):
+    """The conversation is again as it was just before `before`, a turn or an earlier rewind.
+
+    The model keeps its first `kept_messages`, and gets the `restored` ones after them.
+    """
+
+    type = "session.rewound"
+    rewind_id: str
+    before: str
+    files: bool = False  # `files.restored` follows
+    removed_turns: tuple[str, ...] = ()
+    returned_turns: tuple[str, ...] = ()  # which an earlier rewind had removed
+    not_undone: tuple[str, ...] = ()
+    kept_messages: int = 0
+    restored: tuple[RestoredMessage, ...] = ()
+    message_count: int = 0
+    context_usage: ContextUsage | None = None
+
+    def result(self, files: FilesRestored | None = None) -> Rewind:
+        """What `rewind` returns, given the `files.restored` that followed."""
+        files = files or FilesRestored(rewind_id=self.rewind_id)
+        return Rewind(
+            id=self.rewind_id,
+            restored=files.restored,
+            conflicts=files.conflicts,
+            not_undone=self.not_undone + files.not_undone,
+        )
+
+
+@frozen(kw_only=True)
+class FilesRestored(Payload):
+    """A rewind has finished with the work folder."""
+
+    type = "files.restored"
+    rewind_id: str
+    restored: tuple[str, ...] = ()
+    conflicts: tuple[str, ...] = ()
+    not_undone: tuple[str, ...] = ()
 
 
 @frozen(kw_only=True)

@@ -28,6 +28,7 @@ from callboard.messages.values import (
     Order,
     PromptKind,
     PromptReceipt,
+    Rewind,
     Schedule,
     SessionInfo,
     Spending,
@@ -385,6 +386,28 @@ class Compact(SessionRequest[CompactionEnded]):
 
     route = Route("POST", "compact", "drive")
     instructions: Text | None = None
+
+
+@frozen(kw_only=True)
+class RewindSession(SessionRequest[Rewind]):
+    """Go back to just before a turn, or an earlier rewind. With `files`, in the work folder too."""
+
+    route = Route("POST", "rewind", "drive")
+    turn_id: Text
+    files: Flag = False
+    rewind_id: PromptId | None = None  # one that the session has had before changes nothing
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.rewind_id is not None
+
+
+@frozen(kw_only=True)
+class PreviewRewind(SessionRequest[Rewind]):
+    """What a rewind with `files` would do, and its diff. It changes nothing."""
+
+    route = Route("POST", "rewind/preview", "drive", repeatable=True)
+    turn_id: Text
 
 
 @frozen

@@ -215,6 +215,43 @@ class ImportedCall:
 
 
 @frozen(kw_only=True)
+class MessagePart:
+    """A piece of a message that a rewind brings back. One of the role "user" has one part."""
+
+    kind: Literal["text", "thinking", "call", "result"] = "text"
+    text: str = ""  # a call's arguments, as JSON
+    call_id: str = ""
+    name: str = ""
+    is_error: bool = False
+    opaque: str | None = None
+    origin: str | None = None
+    images: tuple[Image, ...] = ()
+    documents: tuple[Document, ...] = ()
+
+
+@frozen(kw_only=True)
+class RestoredMessage:
+    """A message that a compaction or an earlier rewind took from the model, and that comes back."""
+
+    role: Literal["user", "assistant", "tool"]
+    parts: tuple[MessagePart, ...]
+
+
+@frozen(kw_only=True)
+class Rewind:
+    """What a rewind did, or would do. Paths are relative to the work folder.
+
+    To undo it, pass its `id` to `rewind`. A preview has no `id`, and only a preview has a `diff`.
+    """
+
+    id: str | None = None
+    restored: tuple[str, ...] = ()
+    conflicts: tuple[str, ...] = ()  # somebody else has changed these, so they are left alone
+    not_undone: tuple[str, ...] = ()  # in words: calls that may have had effects, and the like
+    diff: str = ""
+
+
+@frozen(kw_only=True)
 class SeenLines:
     """Lines of a file that a call showed to the model, or wrote for it."""
 

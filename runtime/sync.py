@@ -220,6 +220,8 @@ class Session(_Wrapper):
     set_agent = _blocking(session.Session.set_agent)
     release = _blocking(session.Session.release)
     submit_result = _blocking(session.Session.submit_result)
+    rewind = _blocking(session.Session.rewind)
+    preview_rewind = _blocking(session.Session.preview_rewind)
     schedule = _blocking(session.Session.schedule)
     list_schedules = _blocking(session.Session.list_schedules)
     cancel_schedule = _blocking(session.Session.cancel_schedule)

@@ -21,10 +21,11 @@ from callboard.actors.state.session_state import REPLICAS, SessionState
 from callboard.actors.state.turn_state import TurnState
 from callboard.messages import commands, events
 from callboard.messages.commands import Recipient, Reply
+from callboard.messages.conversation import Message
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, Payload
-from callboard.messages.requests import LogRequest, ReadOutput, SessionRequest
-from callboard.messages.values import Limits, Outcome, Status
+from callboard.messages.requests import LogRequest, ReadOutput, RewindSession, SessionRequest
+from callboard.messages.values import Limits, Outcome, Rewind, Status
 
 
 class Config(Protocol):
@@ -58,6 +59,24 @@ class Opened:
     config: Config
 
 
+@frozen
+class RewindPlan:
+    rewound: events.SessionRewound
+    messages: Sequence[Message]  # which the model had at that point
+
+
+class Rewinder(Protocol):
+    """Reads the log and the work folder for a rewind."""
+
+    async def plan(self, request: RewindSession) -> RewindPlan | Rewind:
+        """It changes nothing that a user sees. A rewind that is in the log gives its result."""
+
+    async def preview(self, turn_id: str) -> Rewind: ...
+
+    async def restore(self, rewound: events.SessionRewound) -> events.FilesRestored:
+        """Put the files back as planned. It is safe to repeat, also after a crash."""
+
+
 class Wiring(Protocol):
     """Makes a loaded session's adapters from its settings."""
 
@@ -66,6 +85,8 @@ class Wiring(Protocol):
 
     @property
     def limits(self) -> Limits: ...
+
+    def rewinder(self) -> Rewinder: ...
 
     def starter(self) -> ProcessStarter: ...
 

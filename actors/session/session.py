@@ -32,6 +32,7 @@ from callboard.actors.session import messages as own, titles
 from callboard.actors.session.commits import Commits
 from callboard.actors.session.outbox import Outbox
 from callboard.actors.session.prompt_queue import PromptQueue
+from callboard.actors.session.rewinds import Rewinds
 from callboard.actors.session.settings import LiveSettings
 from callboard.actors.session.subscribers import Subscribers
 from callboard.actors.session.trial import run_alone
@@ -45,6 +46,7 @@ from callboard.messages.commands import Acknowledge, Close, Prompt, Recipient, R
 from callboard.messages.errors import (
     CallboardError,
     ErrorInfo,
+    busy,
     describe,
     session_closed,
     session_moved,
@@ -117,6 +119,7 @@ class Session(Actor[own.SessionMessage]):
         ).address
         queued = (subscribers.prompts.get(k) or Prompt(p) for k, p in self._state.queued.items())
         self._queue = PromptQueue(dispatcher, self.address, self._kernel, queued).address
+        self._rewinds = Rewinds(self, self._kernel, self._queue)
         self.address.tell(own.Begin(loaded))
 
     def _begin(self, loaded: own.Loaded) -> None:
@@ -141,6 +144,8 @@ class Session(Actor[own.SessionMessage]):
         )
         if self._refusal:  # the queue waits for a load that can do the work
             self._queue.tell(commands.Hold())
+        elif self._state.restoring:
+            self._rewinds.finish(self._state.restoring, self._settings.wiring.rewinder())
         self._subscribers.fail_unended(self._state, self._stuck)
         self._record(None, [], with_status=True)
         self._has_begun = True
@@ -201,6 +206,8 @@ class Session(Actor[own.SessionMessage]):
                 self._queue.tell(commands.Withdraw(notices.prompt_id(task_id), "collected"))
             case own.Fetched(prompt_id, found):
                 self._subscribers.settle_from(prompt_id, found)
+            case own.Finished(_, asyncio.CancelledError()):
+                message.reply.fail(copy.copy(self._failure) or session_closed(self._id))
             case own.Finished(_, BaseException() as error):
                 message.reply.fail(error)
             case own.Finished(_, result):
@@ -288,11 +295,20 @@ class Session(Actor[own.SessionMessage]):
             case requests.Abort():
                 self._clear_queue(Nobody())
                 self._queue.tell(commands.StopTurn(reply))
-            case requests.Compact() if self._refusal:
+            case (
+                requests.Compact() | requests.RewindSession(files=True) | requests.PreviewRewind()
+            ) if self._refusal:
                 reply.fail(copy.copy(self._refusal))
             case requests.Compact(instructions=instructions):
                 self._queue.tell(commands.Hold())
                 self._queue.tell(commands.StartCompaction(reply, instructions))
+            case requests.RewindSession() if why := self._state.work_in_hand:
+                reply.fail(busy(why))
+            case requests.RewindSession():
+                self._rewinds.start(reply, request, self._settings.wiring.rewinder())
+            case requests.PreviewRewind(turn_id=turn_id):
+                preview = self._settings.wiring.rewinder().preview(turn_id)
+                self.spawn(preview, partial(own.Finished, reply))
             case _ if isinstance(request, requests.Answer):
                 self._kernel.tell(commands.AnswerWait(reply, request.event()))
             case requests.SetModel(model=name):
@@ -552,3 +568,5 @@ class Session(Actor[own.SessionMessage]):
             await self._processes.ask(Close, 0)
         if self._naming and self._naming.cancel():
             await asyncio.wait([self._naming], timeout=1)
+        if self._rewinds.work and self._rewinds.work.cancel():
+            await asyncio.wait([self._rewinds.work])  # it may be writing files

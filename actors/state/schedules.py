@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Container, Iterator
 from datetime import UTC, datetime, tzinfo
 from itertools import islice, pairwise
@@ -11,6 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from attrs import evolve
 from cronsim import CronSim, CronSimError
 
+from callboard.messages.checks import random_id
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import PromptQueued, ScheduleCreated
 from callboard.messages.requests import AddSchedule
@@ -54,7 +54,7 @@ class Schedules:
         due = (each for each in self._armed(queued) if each.next_at <= now)
         return [
             PromptQueued(
-                prompt_id=f"prompt_{secrets.token_hex(8)}",
+                prompt_id=random_id("prompt"),
                 kind="follow_up",
                 text=each.text,
                 source="schedule",

@@ -63,6 +63,7 @@ class SessionState:
         self._context: ContextUsage | None = None
         self.schedules = Schedules()
         self.deaths = Deaths()
+        self.restoring: events.SessionRewound | None = None  # a rewind whose files are not done
         self.quarantine: str | None = None  # its reason
         self.blocked: str | None = None  # why this host cannot run it; no log says that
         self.is_hosted = False  # nor this: whether a host that can run it has it loaded
@@ -136,7 +137,7 @@ class SessionState:
                 self._spend(payload.usage, payload.cost)
             case events.SessionForked():
                 self._usage, self._cost, self._owed = Usage(), 0.0, {}  # those are the source's
-                self.schedules = Schedules()
+                self.schedules, self.restoring = Schedules(), None
             case events.SessionCreated():
                 self.settings = payload
             case events.LogUpgraded():
@@ -183,6 +184,12 @@ class SessionState:
                 self.schedules.remove(payload.schedule_id)
             case events.MessageImported():
                 self._messages += 1
+            case events.SessionRewound():
+                self._messages, self._context = payload.message_count, payload.context_usage
+                self._has_failed, self.restoring = False, payload if payload.files else None
+                return True
+            case events.FilesRestored():
+                self.restoring = None
             case events.TurnPaused():
                 self._is_paused = True
             case events.TurnResumed():
@@ -265,9 +272,20 @@ class SessionState:
         if self._compacting or any(task.status == "running" for task in self.tasks.values()):
             return False
         if self.turn_id is None:
-            return not (self.queued or self.owed_notices())
+            return not (self.queued or self.restoring or self.owed_notices())
         all_wait = self._calls.keys() <= self.waits.lasting_owners()
         return bool(self._calls) and all_wait and not (self._active or self._is_paused)
+
+    @property
+    def work_in_hand(self) -> str | None:
+        """What a rewind would have to wait for."""
+        if self.turn_id:
+            return "a turn is open"
+        if self._compacting:
+            return "a compaction is running"
+        if self.restoring:
+            return "a rewind is restoring files"
+        return "prompts are queued" if self.queued else None
 
     @property
     def carrier(self) -> str | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from callboard.actors.state import typed_output
+from callboard.actors.state import restoring, typed_output
 from callboard.messages import events
 from callboard.messages.conversation import (
     AssistantMessage,
@@ -108,6 +108,11 @@ class Transcript:
                 self._add(UserMessage(text=typed_output.asking_again(reason, self._schema)))
             case events.MessageImported():
                 self._import(payload)
+            case events.SessionRewound():
+                self._seal()
+                self.replace(restoring.after(payload, self.messages))
+                if payload.context_usage:
+                    self._counted = payload.context_usage.tokens, self.weight
 
     def replace(self, messages: list[Message]) -> None:
         self.messages, self.weight, self.images, self.attached = [], 0, 0, 0

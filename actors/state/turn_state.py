@@ -187,6 +187,11 @@ class TurnState:
                 self.model, self.own_model = payload.model, payload.own_model
             case events.MessageImported(role="tool"):
                 self.used_call_ids.add(payload.call_id)
+            case events.SessionRewound():
+                # The model must read a file again before it replaces it.
+                self.seen, self._failed = Seen(), None
+                count = len(self.transcript.messages)
+                self._proven = count if payload.restored else min(self._proven, count)
             case events.SessionName():
                 self.spent += Spent(0, payload.usage.total_tokens, payload.cost)
             case events.CompactionStarted():

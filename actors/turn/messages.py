@@ -14,8 +14,8 @@ from callboard.actors.fallbacks import Choice
 from callboard.actors.ports import Setup
 from callboard.actors.turn.tool_runner import Halted, Ran
 from callboard.messages import commands, events
-from callboard.messages.commands import Recipient
-from callboard.messages.conversation import ModelReply, Part
+from callboard.messages.commands import Recipient, Reply
+from callboard.messages.conversation import Message, ModelReply, Part
 
 ToQueue = commands.Demand | commands.TakeSteers | commands.Hold | commands.Release
 
@@ -46,6 +46,15 @@ class UseSetup:
     model: Choice | None = None  # with None, the present one is resolved afresh
     is_own_model: bool = False  # an object that a later load must be given again
     changes: Sequence[events.Payload] = ()
+
+
+@frozen
+class GoBack:
+    """Log a rewind, after which the model has `messages`. Refused unless the kernel is idle."""
+
+    reply: Reply[None]
+    rewound: events.SessionRewound
+    messages: Sequence[Message]
 
 
 @frozen
@@ -100,6 +109,7 @@ Control = (
     | commands.AnswerWait
     | commands.CloseWait
     | Expire
+    | GoBack
     | commands.StartCompaction
     | commands.Close
 )

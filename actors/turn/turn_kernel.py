@@ -22,7 +22,6 @@ so is one that is left open at a close. A paused turn takes answers and interrup
 from __future__ import annotations
 
 import asyncio
-import secrets
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from enum import Enum
@@ -34,7 +33,7 @@ from attrs import evolve
 from callboard.actors.fallbacks import Choice
 from callboard.actors.mailbox import Actor, Dispatcher, Nobody
 from callboard.actors.ports import Setup
-from callboard.actors.state import compaction, tool_gate
+from callboard.actors.state import compaction, restoring, tool_gate
 from callboard.actors.state.turn_state import Turn, TurnState
 from callboard.actors.turn import messages as own, model_call, summary, turn_limits
 from callboard.actors.turn.compactions import Compactions
@@ -43,9 +42,10 @@ from callboard.actors.turn.pending_input import PendingInput
 from callboard.actors.turn.tool_runner import Halt, Halted, Ran, Run, ToolRunner
 from callboard.actors.turn.turn_limits import TurnLimits
 from callboard.messages import commands, events
+from callboard.messages.checks import random_id
 from callboard.messages.commands import Acknowledge, Close, Crashed, Recipient, Record, Reply
 from callboard.messages.conversation import ModelReply
-from callboard.messages.errors import CallboardError, ErrorInfo
+from callboard.messages.errors import CallboardError, ErrorInfo, busy
 from callboard.messages.events import Payload
 from callboard.messages.values import Interrupted, OutcomeKind
 
@@ -155,6 +155,11 @@ class TurnKernel(Actor[own.KernelMessage]):
                 self._input.expire()
             case commands.StartCompaction():
                 self._compactions.wanted.append(control)
+            case own.GoBack(reply) if self._phase is not Phase.IDLE or self._compactions.wanted:
+                reply.fail(busy("a compaction is running"))
+            case own.GoBack(reply, rewound, wanted):
+                self._record(restoring.going_back(rewound, self._state.transcript.messages, wanted))
+                self._session.tell(Acknowledge(reply, None))
             case Close():
                 self._close(control)
             case _:
@@ -234,7 +239,7 @@ class TurnKernel(Actor[own.KernelMessage]):
         if self._phase is Phase.IDLE:
             self._setup = self._next_setup
             started = events.TurnStarted(prompt_id=prompts[0].id)
-            self._record(started, *entries, turn_id=f"turn_{secrets.token_hex(8)}")
+            self._record(started, *entries, turn_id=random_id("turn"))
             if self._setup.warning:
                 self._record(events.CommandOutput(level="warning", message=self._setup.warning))
             first = prompts[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ from callboard.interface.files import Files, read_files
 from callboard.interface.receipt import Receipt
 from callboard.interface.session import Images, SessionLike
 from callboard.messages import codec, events, requests
-from callboard.messages.checks import checked_count
+from callboard.messages.checks import checked_count, random_id
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import Event
 from callboard.messages.values import Outcome, PromptKind
@@ -48,7 +47,7 @@ class RemoteSession(SessionLike):
         images: Images = (),
         files: Files = (),
     ) -> Receipt:
-        own_id = f"prompt_{secrets.token_hex(8)}"  # so that a second try cannot queue it twice
+        own_id = random_id("prompt")  # so that a second try cannot queue it twice
         request = requests.SendPrompt(text=text, mode=mode, prompt_id=prompt_id, request_id=own_id)
         if images:
             request = evolve(request, images=await asyncio.to_thread(_read_all, images))

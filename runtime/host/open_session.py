@@ -7,7 +7,6 @@ wait for a file or for another request, since an actor never waits.
 from __future__ import annotations
 
 import asyncio
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from contextvars import copy_context
@@ -25,7 +24,7 @@ from callboard.host.config import SessionConfig
 from callboard.interface.files import Files
 from callboard.interface.session import Images
 from callboard.messages import commands, events, requests
-from callboard.messages.checks import checked_count, checked_prompt
+from callboard.messages.checks import checked_count, checked_prompt, random_id
 from callboard.messages.errors import CallboardError, invalid_argument, locked
 from callboard.messages.events import Event
 from callboard.messages.requests import SessionRequest
@@ -75,7 +74,7 @@ class OpenSession:
             case requests.SendPrompt():
                 return await (await self.submit(request, request.images, request.named_files))
             case requests.Retry(prompt_id=key):
-                key = key or f"prompt_{secrets.token_hex(8)}"
+                key = key or random_id("prompt")
                 empty = events.PromptQueued(
                     prompt_id=key, kind="follow_up", text="", source="retry"
                 )
@@ -93,8 +92,10 @@ class OpenSession:
                 return status
             case requests.AddSchedule():
                 checked_prompt(request.text, self.limits.max_prompt_chars)
-                key = request.schedule_id or f"schedule_{secrets.token_hex(8)}"
+                key = request.schedule_id or random_id("schedule")
                 return await self.address.ask(Perform, evolve(request, schedule_id=key), local)
+            case requests.RewindSession(rewind_id=None):
+                return await self.send(evolve(request, rewind_id=random_id("rewind")))
             case _ if isinstance(request, requests.Answer):
                 return await self._answer(request)
             case requests.Compact():
@@ -163,7 +164,7 @@ class OpenSession:
             config = await self.config()
             more["documents"] = await config.keep_documents(files)
             more["images"] = await config.keep_images(images)
-        prompt_id = prompt.prompt_id or prompt.request_id or f"prompt_{secrets.token_hex(8)}"
+        prompt_id = prompt.prompt_id or prompt.request_id or random_id("prompt")
         queued = events.PromptQueued(
             prompt_id=prompt_id, kind=prompt.mode, text=prompt.text, **more
         )

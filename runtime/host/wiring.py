@@ -23,6 +23,7 @@ from callboard.actors.turn import model_call
 from callboard.host import fitness
 from callboard.host.config import SessionConfig
 from callboard.host.host import Host
+from callboard.host.rewinding import Rewinder
 from callboard.interface.session import HostedSession
 from callboard.mcp.asking import AskingWorkspace
 from callboard.mcp.hub import Attachment
@@ -79,6 +80,9 @@ class Wiring:
     @property
     def limits(self) -> Limits:
         return self.config.settings.limits
+
+    def rewinder(self) -> Rewinder:
+        return Rewinder(self.config)
 
     def starter(self) -> LocalProcesses:
         host, output_dir = self.config.host, self.config.output_dir

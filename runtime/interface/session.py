@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
@@ -12,7 +11,7 @@ from typing import Protocol, Self, TypeVar
 from callboard.interface.files import Files
 from callboard.interface.receipt import Receipt
 from callboard.messages import requests
-from callboard.messages.checks import StrPath, checked_text, model_name
+from callboard.messages.checks import StrPath, checked_text, model_name, random_id
 from callboard.messages.errors import invalid_argument, session_closed
 from callboard.messages.events import CompactionEnded, Event
 from callboard.messages.json_safe import JsonObject, plain, to_json
@@ -22,6 +21,7 @@ from callboard.messages.values import (
     Outcome,
     PromptKind,
     PromptReceipt,
+    Rewind,
     Schedule,
     Status,
 )
@@ -98,7 +98,7 @@ class SessionLike(Protocol):
 
         No call that has run is run again. `retry.not_failed` means that there is nothing to retry.
         """
-        retry = requests.Retry(prompt_id=f"prompt_{secrets.token_hex(8)}")
+        retry = requests.Retry(prompt_id=random_id("prompt"))
         return await self._outcome_or_error(await self._send(retry))
 
     async def _outcome_or_error(self, receipt: PromptReceipt) -> Outcome:
@@ -144,6 +144,19 @@ class SessionLike(Protocol):
         Returns when that is done or interrupted, and raises if it failed.
         """
         return await self._send(requests.Compact(instructions=instructions))
+
+    async def rewind(self, turn_id: str, *, files: bool = False) -> Rewind:
+        """Take the conversation back to just before that turn, or that earlier rewind.
+
+        With `files`, also undo what the session has done in the work folder since. Spending and
+        settings stay as they are. It raises `session.busy` unless the session is idle.
+        """
+        key = random_id("rewind")
+        return await self._send(requests.RewindSession(turn_id=turn_id, files=files, rewind_id=key))
+
+    async def preview_rewind(self, turn_id: str) -> Rewind:
+        """What `rewind(turn_id, files=True)` would do now, with a diff. It changes nothing."""
+        return await self._send(requests.PreviewRewind(turn_id=turn_id))
 
     async def set_model(self, model: str | Sequence[str]) -> None:
         """Use this model, or these fallbacks, from the next request on.
@@ -216,7 +229,7 @@ class SessionLike(Protocol):
 
         It lasts through restarts. A `schedule_id` that the session has had before adds nothing.
         """
-        key = f"schedule_{secrets.token_hex(8)}" if schedule_id is None else schedule_id
+        key = random_id("schedule") if schedule_id is None else schedule_id
         return await self._send(
             requests.AddSchedule(text=text, at=at, after=after, cron=cron, tz=tz, schedule_id=key)
         )

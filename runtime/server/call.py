@@ -120,6 +120,8 @@ class Admitted:
         return bool(self.grant.metadata)
 
     def visible(self, event: Event) -> Event:
+        if event.type == "session.rewound":  # its copies of old messages would escape redaction
+            return evolve(event, payload=evolve(event.payload, restored=()))
         return tenants.without_instructions(event) if self.is_tenant else event
 
     def as_sent(self, event: Event) -> Event:

@@ -31,6 +31,7 @@ _STATUSES = {
         "request.not_found",
         "session.not_found",
         "prompt.not_found",
+        "turn.not_found",
         "approval.not_found",
         "question.not_found",
         "result.not_found",

@@ -102,7 +102,7 @@ async def _require_allowed(call: Admitted, request: object) -> None:
             await call.require_change_of_agent(name)
         case requests.RunCommand(text=text) if text.split(maxsplit=1)[0] == "/model":
             await call.check_model(text.strip().removeprefix("/model").strip() or None)
-        case requests.ReadOutput() if call.is_tenant:
+        case requests.ReadOutput() | requests.PreviewRewind() if call.is_tenant:
             config = await (await call.session()).config()
             is_unknown = config.refusal and not config.refusal.code.startswith(
                 "model."

@@ -291,6 +291,14 @@ def _standalone(payload: object) -> Item | None:
             return items.Notice(kind="subagent", text=text, detail=child)
         case events.SessionForked(source=source):
             return items.Notice(kind="forked", text=f"Forked from session {source}.", detail=source)
+        case events.SessionRewound(removed_turns=removed, returned_turns=returned):
+            text = f"Rewound. Turns taken back: {len(removed)}."
+            text += f" Turns brought back: {len(returned)}." if returned else ""
+            return items.Notice(kind="rewound", text=text, detail=payload.rewind_id)
+        case events.FilesRestored(restored=restored, conflicts=conflicts):
+            text = f"Files restored: {len(restored)}."
+            text += f" Left, as others have changed them: {len(conflicts)}." if conflicts else ""
+            return items.Notice(kind="rewound", text=text, detail=payload.rewind_id)
         case events.OutputRejected(reason=reason):
             text = f"The reply was sent back: {reason}"
             return items.Notice(kind="rejected", level="warning", text=text, detail=reason)

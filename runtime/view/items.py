@@ -40,7 +40,7 @@ CallState = Literal[
 ]
 NoticeKind = Literal[
     "agent", "command", "external", "forked", "limit", "paused", "quarantined", "rejected",
-    "released", "repaired", "resumed", "schedule", "subagent", "task",
+    "released", "repaired", "resumed", "rewound", "schedule", "subagent", "task",
 ]  # fmt: skip
 
 

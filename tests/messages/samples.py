@@ -32,6 +32,8 @@ SAMPLES = [
     r.AddSchedule(
         text="Later.", at=datetime(2100, 1, 1, tzinfo=UTC), tz="Europe/Paris", schedule_id="daily"
     ),
+    r.RewindSession(turn_id="turn_1", files=True, rewind_id="undo-1"),
+    r.PreviewRewind(turn_id="turn_1"),
     r.ListSchedules(),
     r.CancelSchedule(schedule_id="daily"),
     r.Health(),

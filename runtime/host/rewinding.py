@@ -1,0 +1,120 @@
+"""Works out from a session's log what a rewind takes back, and what it cannot."""
+
+from __future__ import annotations
+
+from attrs import frozen
+
+from callboard.actors.ports import LogStore, events_of
+from callboard.actors.session.messages import RewindPlan
+from callboard.actors.state.session_state import SessionState
+from callboard.actors.state.turn_state import TurnState
+from callboard.host.config import SessionConfig
+from callboard.messages import events
+from callboard.messages.codec import MAX_SEQ
+from callboard.messages.errors import CallboardError
+from callboard.messages.events import Event
+from callboard.messages.requests import RewindSession
+from callboard.messages.values import Rewind
+
+_NO_EFFECTS = {"read", "glob", "grep", "skill", "input_command", "kill_command"}
+_ON_FILES = {"write", "edit", "exec_command"}
+
+
+@frozen
+class Rewinder:
+    _config: SessionConfig
+
+    async def plan(self, request: RewindSession) -> RewindPlan | Rewind:
+        assert request.rewind_id
+        past = await _Past.read(self._config.host.store, self._config.session_id, request.turn_id)
+        if logged := past.rewinds.get(request.rewind_id):
+            return logged
+        if request.files:
+            raise NotImplementedError
+        status, then, now = past.state.status(), past.turns_then, past.turns_now
+        rewound = events.SessionRewound(
+            rewind_id=request.rewind_id,
+            before=request.turn_id,
+            files=request.files,
+            removed_turns=tuple(turn for turn in now if turn not in then),
+            returned_turns=tuple(turn for turn in then if turn not in now),
+            not_undone=self._effects(past, files=request.files),
+            message_count=status.message_count,
+            context_usage=status.context_usage,
+        )
+        return RewindPlan(rewound, past.turn_state.transcript.messages)
+
+    async def preview(self, turn_id: str) -> Rewind:
+        raise NotImplementedError
+
+    async def restore(self, rewound: events.SessionRewound) -> events.FilesRestored:
+        raise NotImplementedError
+
+    def _effects(self, past: _Past, *, files: bool) -> tuple[str, ...]:
+        harmless = _NO_EFFECTS | _ON_FILES if files else _NO_EFFECTS
+        harmless -= {k for k, tool in self._config.settings.tools.items() if not tool.is_built_in}
+        calls = (f"{name} (call {key})" for key, name in past.calls.items() if name not in harmless)
+        return (*calls, *past.lasting.values())
+
+
+class _Past:
+    """The session just before a turn or a rewind, and what it has done since."""
+
+    def __init__(self, session_id: str, point: str) -> None:
+        self._point, self._is_found = point, False
+        self.state, self.turn_state = SessionState(session_id), TurnState()
+        self.turns_then: dict[str, None] = {}  # those in the conversation, in order
+        self.turns_now: dict[str, None] = {}
+        self.rewinds: dict[str, Rewind] = {}  # all of the log's, by id
+        self.steps: list[str] = []  # the ids of the calls and the rewinds of files since
+        self.calls: dict[str, str] = {}  # the tool of each call that has started since
+        self.lasting: dict[str, str] = {}  # what it has set going since, and has not ended
+        self._requested: dict[str, str] = {}
+        self._rewound: events.SessionRewound | None = None
+
+    @classmethod
+    async def read(cls, store: LogStore, session_id: str, point: str) -> _Past:
+        past = cls(session_id, point)
+        async for event in events_of(store, session_id, 0, MAX_SEQ):
+            past._apply(event)
+        if not past._is_found:
+            text = f"Session {session_id} has no turn or rewind with the id {point[:80]!r}."
+            raise CallboardError("turn.not_found", text)
+        return past
+
+    def _apply(self, event: Event) -> None:
+        payload = event.payload
+        began = payload.rewind_id if event.type == "session.rewound" else event.turn_id
+        if began == self._point and not self._is_found:
+            self._is_found, self.turns_then = True, dict(self.turns_now)
+        if self._is_found:
+            self._note_effects(payload)
+        else:
+            self.state.apply(event)
+            self.turn_state.apply(event.turn_id, payload)
+        match payload:
+            case events.TurnStarted() if event.turn_id:
+                self.turns_now[event.turn_id] = None
+            case events.SessionRewound():
+                self._rewound, self.rewinds[payload.rewind_id] = payload, payload.result()
+                for turn in payload.removed_turns:
+                    self.turns_now.pop(turn, None)
+                self.turns_now |= dict.fromkeys(payload.returned_turns)
+            case events.FilesRestored() if self._rewound:
+                self.rewinds[payload.rewind_id] = self._rewound.result(payload)
+
+    def _note_effects(self, payload: events.Payload) -> None:
+        match payload:
+            case events.ToolRequested():
+                self._requested[payload.tool_use_id] = payload.tool_name
+            case events.ToolStarted(tool_use_id=key) | events.ToolDeferred(tool_use_id=key) if (
+                key in self._requested
+            ):
+                self.calls[key] = self._requested.pop(key)
+                self.steps.append(key)
+            case events.SessionRewound(files=True):
+                self.steps.append(payload.rewind_id)
+            case events.BackgroundStarted(task_id=key):
+                self.lasting[key] = f"the background task {key}, which still runs"
+            case events.BackgroundEnded(task_id=key):
+                self.lasting.pop(key, None)
