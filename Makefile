@@ -36,6 +36,7 @@ lint: .venv/.dev $(PYRIGHT)
 soak: .venv/.dev
 	$(BIN)/python -m tests.simulation --runs 100000
 	$(BIN)/python -m tests.torture.kills 1000
+	$(BIN)/python -m tests.torture.rewind_kills 200
 	$(BIN)/python -m tests.torture.cluster
 	SOAK=1 $(BIN)/python -m pytest tests/torture
 
@@ -46,6 +47,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.waiting
 	$(BIN)/python -m bench.long_session
 	$(BIN)/python -m bench.many_clients
+	$(BIN)/python -m bench.snapshots
 
 bench-peers: .venv/.dev
 	$(BIN)/python -m bench.peers

@@ -39,6 +39,7 @@ async def open_child(
         overrides=overrides,
         parent=parent.id,
         depth=theirs.depth + 1,
+        parents_steps=theirs.steps,
     )
     try:
         if may_create:

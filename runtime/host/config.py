@@ -44,6 +44,7 @@ class SessionConfig:
     overrides: Mapping[str, Any] = field(repr=False)
     parent: str | None = None  # only while the call that made this subagent has it open
     depth: int = 0
+    parents_steps: tuple[Path, str] | None = None  # the `steps` of that parent
     agent: str | None = None  # to give it
     keeps_agent: bool = False  # if it has one already
     is_fork: bool = False  # and new, so that the Harness's subscribers are told of its creation
@@ -69,6 +70,14 @@ class SessionConfig:
     @property
     def output_dir(self) -> Path:
         return self.host.output_dir(self.session_id)
+
+    @property
+    def steps(self) -> tuple[Path, str]:
+        """The store of its snapshots, which is its root's, and the prefix of its steps there."""
+        if self.parents_steps:
+            store, prefix = self.parents_steps
+            return store, f"{prefix}{self.session_id}/"
+        return self.host.snapshots_dir(self.session_id) / f"{self.created_at or 0:.6f}", ""
 
     @property
     def is_subagent(self) -> bool:

@@ -90,14 +90,20 @@ class Host:
     def output_dir(self, session_id: str) -> Path:
         return self.home / "sessions" / session_id / "output"
 
+    def snapshots_dir(self, session_id: str) -> Path:
+        """It has a store for each log that has had this id."""
+        return self.home / "sessions" / session_id / "snapshots"
+
     def ids_with_output(self) -> list[str]:
-        """This blocks."""
-        return [path.parent.name for path in self.home.glob("sessions/*/output")]
+        """Or with snapshots. This blocks."""
+        found = (self.home.glob(f"sessions/*/{name}") for name in ("output", "snapshots"))
+        return list({path.parent.name for paths in found for path in paths})
 
     def remove_output(self, session_id: str, before: float | None = None) -> None:
-        """All of it, or the files that were last written before a time. This blocks."""
-        folder = self.output_dir(session_id)
+        """All of it and the snapshots, or what was last written before a time. This blocks."""
+        folder, snapshots = self.output_dir(session_id), self.snapshots_dir(session_id)
         if before is None:
+            shutil.rmtree(snapshots, ignore_errors=True)
             shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):
                 folder.parent.rmdir()
@@ -106,3 +112,7 @@ class Host:
             with suppress(OSError):
                 if path.stat().st_mtime < before:
                     path.unlink()
+        for store in snapshots.glob("*"):
+            with suppress(OSError):
+                if max(path.stat().st_mtime for path in (store, *store.iterdir())) < before:
+                    shutil.rmtree(store)

@@ -17,7 +17,7 @@ from callboard.actors.guardian import Find, GetSessions, GuardianMessage, Open
 from callboard.actors.mailbox import Address, to_completion
 from callboard.actors.ports import IndexedStore, Listing, Page, UsageQuery
 from callboard.actors.session.messages import Found, Opened, Peek, Purpose, Wake
-from callboard.host import billing, children, forking, loader
+from callboard.host import billing, children, file_rewinds, forking, loader
 from callboard.host.config import SessionConfig
 from callboard.host.deleting import Deletion, MayDelete
 from callboard.host.fitness import BLOCKED
@@ -142,7 +142,9 @@ class Registry:
         finally:
             self.host.capacity.free_slot()
         load = partial(loader.resume, evolve(config, is_fork=True), Purpose.USE, cut)
-        return await self._open(config, load, Purpose.USE)
+        fork = await self._open(config, load, Purpose.USE)
+        await file_rewinds.share(theirs, fork.config)
+        return fork
 
     async def open_child(
         self, parent: OpenSession, given: Mapping[str, Any], session_id: str, *, may_create: bool

@@ -9,15 +9,14 @@ from callboard.actors.session.messages import RewindPlan
 from callboard.actors.state.session_state import SessionState
 from callboard.actors.state.turn_state import TurnState
 from callboard.host.config import SessionConfig
+from callboard.host.effects import Effects
+from callboard.host.file_rewinds import FileRewinds
 from callboard.messages import events
 from callboard.messages.codec import MAX_SEQ
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
 from callboard.messages.requests import RewindSession
 from callboard.messages.values import Rewind
-
-_NO_EFFECTS = {"read", "glob", "grep", "skill", "input_command", "kill_command"}
-_ON_FILES = {"write", "edit", "exec_command"}
 
 
 @frozen
@@ -29,8 +28,11 @@ class Rewinder:
         past = await _Past.read(self._config.host.store, self._config.session_id, request.turn_id)
         if logged := past.rewinds.get(request.rewind_id):
             return logged
+        files = FileRewinds(self._config)
         if request.files:
-            raise NotImplementedError
+            not_undone = await files.prepare(request.rewind_id, past.since)
+        else:
+            not_undone = files.lasting(past.since)
         status, then, now = past.state.status(), past.turns_then, past.turns_now
         rewound = events.SessionRewound(
             rewind_id=request.rewind_id,
@@ -38,23 +40,18 @@ class Rewinder:
             files=request.files,
             removed_turns=tuple(turn for turn in now if turn not in then),
             returned_turns=tuple(turn for turn in then if turn not in now),
-            not_undone=self._effects(past, files=request.files),
+            not_undone=not_undone,
             message_count=status.message_count,
             context_usage=status.context_usage,
         )
         return RewindPlan(rewound, past.turn_state.transcript.messages)
 
     async def preview(self, turn_id: str) -> Rewind:
-        raise NotImplementedError
+        past = await _Past.read(self._config.host.store, self._config.session_id, turn_id)
+        return await FileRewinds(self._config).preview(past.since)
 
     async def restore(self, rewound: events.SessionRewound) -> events.FilesRestored:
-        raise NotImplementedError
-
-    def _effects(self, past: _Past, *, files: bool) -> tuple[str, ...]:
-        harmless = _NO_EFFECTS | _ON_FILES if files else _NO_EFFECTS
-        harmless -= {k for k, tool in self._config.settings.tools.items() if not tool.is_built_in}
-        calls = (f"{name} (call {key})" for key, name in past.calls.items() if name not in harmless)
-        return (*calls, *past.lasting.values())
+        return await FileRewinds(self._config).restore(rewound.rewind_id)
 
 
 class _Past:
@@ -66,10 +63,7 @@ class _Past:
         self.turns_then: dict[str, None] = {}  # those in the conversation, in order
         self.turns_now: dict[str, None] = {}
         self.rewinds: dict[str, Rewind] = {}  # all of the log's, by id
-        self.steps: list[str] = []  # the ids of the calls and the rewinds of files since
-        self.calls: dict[str, str] = {}  # the tool of each call that has started since
-        self.lasting: dict[str, str] = {}  # what it has set going since, and has not ended
-        self._requested: dict[str, str] = {}
+        self.since = Effects()
         self._rewound: events.SessionRewound | None = None
 
     @classmethod
@@ -88,7 +82,7 @@ class _Past:
         if began == self._point and not self._is_found:
             self._is_found, self.turns_then = True, dict(self.turns_now)
         if self._is_found:
-            self._note_effects(payload)
+            self.since.apply(payload)
         else:
             self.state.apply(event)
             self.turn_state.apply(event.turn_id, payload)
@@ -102,19 +96,3 @@ class _Past:
                 self.turns_now |= dict.fromkeys(payload.returned_turns)
             case events.FilesRestored() if self._rewound:
                 self.rewinds[payload.rewind_id] = self._rewound.result(payload)
-
-    def _note_effects(self, payload: events.Payload) -> None:
-        match payload:
-            case events.ToolRequested():
-                self._requested[payload.tool_use_id] = payload.tool_name
-            case events.ToolStarted(tool_use_id=key) | events.ToolDeferred(tool_use_id=key) if (
-                key in self._requested
-            ):
-                self.calls[key] = self._requested.pop(key)
-                self.steps.append(key)
-            case events.SessionRewound(files=True):
-                self.steps.append(payload.rewind_id)
-            case events.BackgroundStarted(task_id=key):
-                self.lasting[key] = f"the background task {key}, which still runs"
-            case events.BackgroundEnded(task_id=key):
-                self.lasting.pop(key, None)

@@ -22,6 +22,7 @@ from callboard.actors.state import waits
 from callboard.actors.turn import model_call
 from callboard.host import fitness
 from callboard.host.config import SessionConfig
+from callboard.host.file_rewinds import recorder_for
 from callboard.host.host import Host
 from callboard.host.rewinding import Rewinder
 from callboard.interface.session import HostedSession
@@ -96,6 +97,7 @@ class Wiring:
             ask=partial(_ask, weakref.ref(opened), self.limits),
             work_dir=settings.work_dir,
             output_dir=config.output_dir,
+            recorder=recorder_for(config),
             env=settings.env,
             processes=processes,
             threads=host.threads,

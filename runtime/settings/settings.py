@@ -45,6 +45,7 @@ class Defaults(TypedDict, total=False):
     auto_name: bool | None
     agents_md: bool | None
     skills: bool | None
+    snapshots: bool | None
     deps: object
     hooks: Sequence[Hook] | None
     launcher: Launcher | None
@@ -126,6 +127,7 @@ class Settings:
     auto_name: bool = _setting(False, *_FLAG, is_inherited=False)
     agents_md: bool | None = _setting(None, *_FLAG)
     skills: bool | None = _setting(None, *_FLAG)
+    snapshots: bool = _setting(True, *_FLAG)
     turn_budget: Budget | None = _setting(None, *_BUDGET)
     session_budget: Budget | None = _setting(None, *_BUDGET)
     deps: object = _setting(None, "any object", _is(object), Logged.GUARD)

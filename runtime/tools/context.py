@@ -22,6 +22,7 @@ from callboard.messages.errors import CallboardError, ToolError
 from callboard.messages.json_safe import clean
 from callboard.messages.values import SeenLines
 from callboard.process.launchers import Confinement
+from callboard.snapshots.recorder import Recorder
 from callboard.threads.pools import Threads
 from callboard.tools.guidance import Guidance
 from callboard.tools.overwriting import Known
@@ -45,6 +46,7 @@ class Workspace:
     guidance: Guidance = Guidance()
     deps: Any = None
     known: Known | None = None  # None where no model calls the tools
+    recorder: Recorder | None = None  # None where no snapshots are taken
     key_prefix: str = ""  # of idempotency keys
     lease: Lease | None = None
     session: Callable[[], HostedSession] | None = None

@@ -17,6 +17,7 @@ from prompt_toolkit.document import Document
 from rich.text import Text
 
 from callboard import CallboardError, Harness
+from callboard.cli.chat import undo
 from callboard.cli.chat.conversation import Conversation
 from callboard.cli.chat.markdown import hang
 from callboard.cli.phrases import one_line, styled
@@ -28,6 +29,9 @@ OWN = {
     "/help": "List the keys and commands",
     "/image": "Attach a picture to the next message; with no path, detach",
     "/clear-queue": "Drop the queued messages",
+    "/undo": "Take back the last turn, or the last N, and their changes to files",
+    "/redo": "Take back the last /undo",
+    "/diff": "Show the changes to files of this session, or of its last N turns",
     "/fork": "Go on in a copy of this session",
     "/reload": "Read models.json and auth.json again",
     "/quit": "Close the session and leave",
@@ -58,6 +62,7 @@ class Commands(Completer):
 
     async def run(self, name: str, argument: str) -> None:
         chat = self._chat
+        chat.on_answer = None
         text = f"{name} {argument}".strip()
         if not name.startswith(("/skill:", "/mcp__")):  # which is shown when it is delivered
             chat.transcript.echo(text)
@@ -75,6 +80,12 @@ class Commands(Completer):
             case "/clear-queue":
                 await chat.session.clear_queue()
                 chat.transcript.note("The queue is empty.")
+            case "/undo":
+                await undo.undo(chat, argument)
+            case "/redo":
+                await undo.redo(chat)
+            case "/diff":
+                await undo.show_changes(chat, argument)
             case "/fork":
                 await self._fork()
             case "/reload":

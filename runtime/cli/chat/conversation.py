@@ -34,6 +34,8 @@ class Conversation:
         self.images: list[Path] = []  # for the next prompt
         self.busy_since = time.monotonic()
         self.changed: Callable[[], None] = lambda: None
+        # Gets the next line in place of the model, and says whether that was an answer.
+        self.on_answer: Callable[[str], Awaitable[bool]] | None = None
         self._view = View()
         self._fork_point = 0
         self._always: set[str] = set()
@@ -108,6 +110,9 @@ class Conversation:
         await asyncio.gather(*self._jobs, return_exceptions=True)
 
     async def prompt(self, text: str, mode: PromptKind) -> None:
+        on_answer, self.on_answer = self.on_answer, None
+        if on_answer and await on_answer(text):
+            return
         if self.status.pending_questions:
             await self.session.answer_question(self.status.pending_questions[0].id, text)
             return

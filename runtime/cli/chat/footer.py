@@ -60,6 +60,8 @@ def _hints(chat: Conversation, editor: Editor) -> list[str]:
         return ["Enter answers", "Esc interrupts", "Tab goes to your draft"]
     if editor.approval:
         return ["Tab to answer the approval", "your draft is kept", "Esc interrupts"]
+    if chat.on_answer:
+        return ["Enter answers", "n leaves all as it is"]
     if chat.status.pending_questions:
         return ["Enter answers", "Esc interrupts"]
     if chat.is_busy:

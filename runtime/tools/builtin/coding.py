@@ -9,9 +9,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from callboard.messages.errors import invalid_argument
-from callboard.messages.values import Permission
+from callboard.messages.values import Permission, ToolResult
+from callboard.tools.arguments import Arguments
 from callboard.tools.builtin import shell
+from callboard.tools.builtin.bounds import Bounds
 from callboard.tools.builtin.files import FileTools
+from callboard.tools.context import CallContext
 from callboard.tools.function import BuiltInTool, Tool
 
 _PROMPT = """\
@@ -36,6 +39,20 @@ class _CodingTool(BuiltInTool):
     """A session that has one of these gets the coding prompt by default."""
 
 
+class _CommandTool(_CodingTool):
+    """While one of these runs, any file may change. `write` and `edit` record their own."""
+
+    async def run(self, arguments: Arguments, context: CallContext) -> ToolResult:
+        workspace = context.workspace
+        if workspace.recorder is None:
+            return await super().run(arguments, context)
+        async with workspace.recorder.command(
+            context.call_id, lambda: Bounds(workspace, (), reading=False).hidden
+        ):
+            workspace.require_owner()  # the first snapshot may have taken a while
+            return await super().run(arguments, context)
+
+
 def coding_tools(*, allow_paths: Iterable[str | os.PathLike[str]] = ()) -> list[Tool]:
     """The tools of a coding agent, to pass as `tools=`.
 
@@ -51,14 +68,14 @@ def coding_tools(*, allow_paths: Iterable[str | os.PathLike[str]] = ()) -> list[
 @lru_cache(maxsize=256)  # so that two calls with the same paths give equal tools
 def _tools_for(*allow_paths: Path) -> tuple[Tool, ...]:
     files = FileTools(allow_paths)
-    input_command = _CodingTool(shell.input_command, needs_approval=True)
+    input_command = _CommandTool(shell.input_command, needs_approval=True)
     input_command.exempt = shell.only_polls
     write = _CodingTool(files.write, needs_approval=True)
     write.replaces = files.replaced_by_write
     return (
-        _CodingTool(shell.exec_command, needs_approval=True),
+        _CommandTool(shell.exec_command, needs_approval=True),
         input_command,
-        _CodingTool(shell.kill_command, needs_approval=True),
+        _CommandTool(shell.kill_command, needs_approval=True),
         _CodingTool(files.read),
         write,
         _CodingTool(files.edit, needs_approval=True),

@@ -1,6 +1,8 @@
 """read, write, edit, glob and grep. Their docstrings are written for the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,7 +56,7 @@ class FileTools:
         """Create a file, and its folders, or replace all of one that you have read."""
 
         def run(path: Path) -> tuple[str, SeenLines]:
-            with text_file.locked(path, create=True):
+            with _changing(context, path, create=True):
                 data = text_file.in_style_of(_replaceable(context, path, content), content)
                 text_file.save(path, data)
             return f"Wrote {len(data):,} bytes to {file_path}.", lines_of(path, data)
@@ -86,7 +88,7 @@ class FileTools:
             raise ToolError("old_string and new_string are the same")
 
         def run(path: Path) -> tuple[str, SeenLines | None]:
-            with text_file.locked(path):
+            with _changing(context, path):
                 before = text_file.load(path)
                 data, count = text_file.splice(
                     path, before, old_string, new_string, every=replace_all
@@ -154,6 +156,16 @@ class FileTools:
                 raise ToolError(f"{name}: {error.strerror}") from error
 
         return await context.workspace.in_thread(confined, is_disk_work=True)
+
+
+@contextmanager
+def _changing(context: CallContext, path: Path, *, create: bool = False) -> Iterator[None]:
+    """Lock a file, and record what becomes of it, for a rewind."""
+    recorder = context.workspace.recorder
+    new_folders = list(takewhile(lambda folder: not folder.exists(), path.parents))
+    recording = recorder.edit(context.call_id, path, new_folders) if recorder else nullcontext()
+    with text_file.locked(path, create=create), recording:
+        yield
 
 
 def _replaceable(context: CallContext, path: Path, content: str) -> bytes:

@@ -37,6 +37,7 @@ async def test_a_deletion_reaches_the_owner_and_the_owners_before_it(replica, ho
     await printed(second, "s", work)
     await printed(second, "t", work)
     assert output(home) == ["a/s", "b/s", "b/t"]
+    assert len(list(home.glob("*/sessions/*/snapshots/*"))) == 3
     await third.delete_session("s")
     assert output(home) == ["b/t"]
     assert await third.delete_sessions(older_than=0) == 1

@@ -26,6 +26,7 @@ VALUES = {
     "auto_name": (False, True),
     "agents_md": (False, True),
     "skills": (False, True),
+    "snapshots": (False, True),
     "instructions": ("Its own.", "The Harness's."),
     "turn_budget": (Budget(steps=7), Budget(steps=8)),
     "session_budget": (Budget(tokens=700), Budget(tokens=800)),
