@@ -316,3 +316,28 @@ class EndSubagents:
     """Their calls ended while they were not running, so nothing has told them."""
 
     session_ids: Sequence[str]
+
+
+# Background subagents
+
+
+@frozen
+class Assign:
+    """From a running call. Answered once it is durable. A call that repeats it adds nothing."""
+
+    reply: Reply[None]
+    assigned: events.SubagentAssigned
+
+
+@frozen
+class StopSubagent:
+    reply: Reply[None]
+    session_id: str
+    reason: str
+
+
+@frozen
+class SubagentNews:
+    """For the kernel to log, since it keeps the budgets and the transcript."""
+
+    event: events.SubagentSpent | events.SubagentReported

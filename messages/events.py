@@ -46,7 +46,8 @@ EventType = Literal[
     "session.released", "session.closed", "session.deleted", "log.upgraded", "turn.paused",
     "turn.resumed", "tool.deferred", "tool.submitted", "tool.suspended", "tool.resumed",
     "schedule.created", "schedule.cancelled", "model.corrected", "message.imported",
-    "session.rewound", "files.restored",
+    "session.rewound", "files.restored", "subagent.assigned", "subagent.suspended",
+    "subagent.stopped", "subagent.reported",
 ]  # fmt: skip
 
 
@@ -702,6 +703,46 @@ class SubagentSpent(Payload):
     steps: int = 0
     usage: Usage = Usage()
     cost: float = 0.0
+
+
+@frozen(kw_only=True)
+class SubagentAssigned(Payload):
+    """A call has given the background subagent `session_id` its task, or a later message."""
+
+    type = "subagent.assigned"
+    session_id: str
+    tool_use_id: str  # which is also the id of the child's prompt
+    tool_name: str
+    text: str
+
+
+@frozen(kw_only=True)
+class SubagentSuspended(Payload):
+    """A background subagent only waits, and needs no host until it has an answer or a message."""
+
+    type = "subagent.suspended"
+    session_id: str
+
+
+@frozen(kw_only=True)
+class SubagentStopped(Payload):
+    """A background subagent is to do no more work. Its report will not wake the session."""
+
+    type = "subagent.stopped"
+    session_id: str
+    reason: str
+
+
+@frozen(kw_only=True)
+class SubagentReported(Payload):
+    """A background subagent's result, for what the calls `tool_use_ids` assigned to it."""
+
+    type = "subagent.reported"
+    session_id: str
+    tool_use_ids: tuple[str, ...]
+    status: TaskStatus
+    text: str = ""
+    child_seq: int = 0  # how far its log has been read
 
 
 @frozen(kw_only=True)

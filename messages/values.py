@@ -341,7 +341,10 @@ class Status:
 
 @frozen(kw_only=True)
 class BackgroundTask:
-    """A command that went on in the background. Times are Unix times."""
+    """A command or a subagent that went on in the background. Times are Unix times.
+
+    A subagent's `id` is that of its session, and its `command` is the start of its task.
+    """
 
     id: str
     command: str
@@ -350,6 +353,7 @@ class BackgroundTask:
     ended_at: float | None = None
     exit_code: int | None = None
     reason: str | None = None
+    kind: Literal["command", "subagent"] = "command"
 
 
 @frozen

@@ -19,6 +19,7 @@ from callboard.actors.process.process_table import TableMessage
 from callboard.actors.session.subscribers import Backlog, Subscribers
 from callboard.actors.state.session_state import REPLICAS, SessionState
 from callboard.actors.state.turn_state import TurnState
+from callboard.actors.turn.messages import Expire
 from callboard.messages import commands, events
 from callboard.messages.commands import Recipient, Reply
 from callboard.messages.conversation import Message
@@ -41,6 +42,10 @@ class Config(Protocol):
     @property
     def is_subagent(self) -> bool:
         """If so, the call that opened the session will close it."""
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether it is a subagent whose parent's call waits for it."""
 
     @property
     def is_in_use(self) -> bool:
@@ -77,6 +82,36 @@ class Rewinder(Protocol):
         """Put the files back as planned. It is safe to repeat, also after a crash."""
 
 
+@frozen(kw_only=True)
+class Assignment:
+    """What a background subagent has been given since its last report."""
+
+    session_id: str
+    tool_name: str
+    began_under: events.SessionCreated
+    in_log: events.SessionCreated  # its parent's settings now
+    prompts: Mapping[str, str]
+    reported_seq: int
+    spent_seq: int
+    is_stopped: bool
+
+
+class SubagentRun(Protocol):
+    """One stretch of a background subagent's work on this host."""
+
+    async def report(self) -> events.SubagentReported | None:
+        """Follow it to its end. None if it was left, or only waits."""
+
+    def add(self, prompt_id: str, text: str) -> None:
+        """Send it a message, unless it has had that one or its report is being made."""
+
+    def stop(self, *, is_leaving: bool) -> None:
+        """Interrupt it; or leave its turn open, for a later run."""
+
+
+FromSubagent = commands.OpenWait | commands.CloseWait | events.SubagentSpent
+
+
 class Wiring(Protocol):
     """Makes a loaded session's adapters from its settings."""
 
@@ -87,6 +122,13 @@ class Wiring(Protocol):
     def limits(self) -> Limits: ...
 
     def rewinder(self) -> Rewinder: ...
+
+    def subagent_run(
+        self, opened: Opened, assignment: Assignment, tell: Callable[[FromSubagent], None]
+    ) -> SubagentRun: ...
+
+    def binds_as(self, other: Wiring) -> bool:
+        """Whether work that runs under the `other` has no rights that this has taken away."""
 
     def starter(self) -> ProcessStarter: ...
 
@@ -362,6 +404,17 @@ class Finished:
 
 
 @frozen
+class RunEnded:
+    session_id: str
+    report: events.SubagentReported | BaseException | None
+
+
+@frozen
+class ForBackground:
+    message: FromSubagent | RunEnded | Expire | commands.Close
+
+
+@frozen
 class PhaseEnded:
     result: object
 
@@ -377,6 +430,7 @@ Request = (
     | commands.OpenWait
     | commands.AnswerWait
     | commands.CloseWait
+    | commands.Assign
 )
 Report = (
     commands.Record
@@ -398,6 +452,7 @@ Own = (
     | Changed
     | ChangeLogged
     | Finished
+    | ForBackground
     | PhaseEnded
 )
 SessionMessage = Request | Report | Own | UseWatchers | Peek | Unload | commands.Close

@@ -133,6 +133,7 @@ class Proxy(Actor[ProxyMessage]):
                 commands.OpenWait(reply)
                 | commands.AnswerWait(reply)
                 | commands.CloseWait(reply)
+                | commands.Assign(reply)
                 | own.ChangeSettings(reply)
             ):
                 reply.fail(session_moved(self._id))  # from work that this host has lost

@@ -20,13 +20,14 @@ from callboard.actors.session import messages as own
 from callboard.actors.turn.messages import GoBack, KernelMessage
 from callboard.messages import events
 from callboard.messages.commands import Acknowledge, Hold, Recipient, Record, Release, Reply
-from callboard.messages.errors import busy
+from callboard.messages.errors import CallboardError, busy, session_closed
 from callboard.messages.requests import RewindSession
 from callboard.messages.values import Rewind
 
 
 @define
 class Rewinds:
+    _id: str
     _session: Actor[own.SessionMessage]
     _kernel: Address[KernelMessage]
     _queue: Recipient[Hold | Release]
@@ -50,7 +51,10 @@ class Rewinds:
         await self._session.address.ask(Acknowledge, None)  # since the plan reads the log
         if isinstance(plan := await rewinder.plan(request), Rewind):
             return plan
-        await self._kernel.ask(GoBack, plan.rewound, plan.messages)
+        try:
+            await self._kernel.ask(GoBack, plan.rewound, plan.messages)
+        except CallboardError as error:
+            raise session_closed(self._id) if error.code == "actor.stopped" else error from None
         if request.files:
             return await self._restore(plan.rewound, rewinder)
         return plan.rewound.result()

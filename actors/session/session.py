@@ -29,6 +29,7 @@ from callboard.actors.mailbox import Actor, Dispatcher, Nobody, Promise, logger
 from callboard.actors.ports import Page, Standing
 from callboard.actors.process.process_table import ProcessTable
 from callboard.actors.session import messages as own, titles
+from callboard.actors.session.background import Background
 from callboard.actors.session.commits import Commits
 from callboard.actors.session.outbox import Outbox
 from callboard.actors.session.prompt_queue import PromptQueue
@@ -60,12 +61,14 @@ _WHILE_DRAINING = (  # a turn that is being drained can be watched, answered and
     *get_args(requests.Answer),
     *(commands.OpenWait, commands.AnswerWait, commands.CloseWait, own.ChangeSettings),
     *(requests.AddSchedule, requests.ListSchedules, requests.CancelSchedule),
+    *(commands.Assign, requests.ListTasks, requests.StopTask),
 )
 _ASKING = (requests.QueuePrompt, requests.ReleaseSession, *get_args(requests.Answer))
 _MENDING = (
     events.SessionReleased,
     events.SessionModel,
     events.SessionAgent,
+    events.SubagentStopped,
     events.ToolCancelled,
     events.TurnEnded,
 )
@@ -119,7 +122,16 @@ class Session(Actor[own.SessionMessage]):
         ).address
         queued = (subscribers.prompts.get(k) or Prompt(p) for k, p in self._state.queued.items())
         self._queue = PromptQueue(dispatcher, self.address, self._kernel, queued).address
-        self._rewinds = Rewinds(self, self._kernel, self._queue)
+        self._rewinds = Rewinds(self._id, self, self._kernel, self._queue)
+        self._background = Background(
+            self,
+            self._state,
+            self._settings,
+            opened,
+            self._kernel,
+            partial(self._record, None),
+            self._answer,
+        )
         self.address.tell(own.Begin(loaded))
 
     def _begin(self, loaded: own.Loaded) -> None:
@@ -152,6 +164,7 @@ class Session(Actor[own.SessionMessage]):
         self._kernel.tell(Start(self._queue))
         if turn and not self._refusal:
             self._continue_turn()
+        self._background.begin()
         self._wakes.update()
 
     @property
@@ -161,7 +174,7 @@ class Session(Actor[own.SessionMessage]):
 
     def _continue_turn(self) -> None:
         """The repairs count its host's death, so they must be durable before it can cause one."""
-        if self._state.deaths.is_suspect and not self._settings.wiring.config.is_subagent:
+        if self._state.deaths.is_suspect and not self._settings.wiring.config.is_awaited:
             self._kernel.tell(Pause())
             alone = run_alone(
                 self._recovery.one_suspect, partial(self.address.tell, own.Admitted())
@@ -179,6 +192,10 @@ class Session(Actor[own.SessionMessage]):
         match message:
             case commands.Record(turn_id, payloads):
                 self._record(turn_id, payloads)
+                if self._state.subagents and not self._failure:
+                    for notice in self._state.owed_reports():
+                        self._enqueue(Prompt(notice))
+                    self._background.recorded(payloads)
             case Acknowledge(reply, value):
                 self._answer(reply, value)
             case own.Flush():
@@ -219,7 +236,10 @@ class Session(Actor[own.SessionMessage]):
                 self._settings.apply(change, self._kernel)
             case own.ChangeLogged():
                 self._supervisor.tell(own.Reconfigured(self._settings.wiring.config))
+                self._background.look_again()
                 self._answer(self._settings.end_change(), self._state.status())
+            case own.ForBackground(news):
+                self._background.receive(news)
             case own.UseWatchers(feeds):
                 self._subscribers.watch(feeds)
             case own.Peek(reply):
@@ -269,7 +289,14 @@ class Session(Actor[own.SessionMessage]):
                 self._await_outcome(reply, prompt_id)
             case commands.HasEnded(reply, prompt_id):
                 self._answer(reply, self._state.has_ended(prompt_id))
-            case commands.OpenWait() | commands.AnswerWait() | commands.CloseWait():
+            case commands.Assign(reply, assigned) if self._state.is_anothers(assigned.session_id):
+                reply.fail(CallboardError("subagent.refused", "An earlier agent made that one."))
+            case (
+                commands.OpenWait()
+                | commands.AnswerWait()
+                | commands.CloseWait()
+                | commands.Assign()
+            ):
                 self._kernel.tell(request)
             case own.ChangeSettings():
                 self._settings.change(request)
@@ -289,12 +316,12 @@ class Session(Actor[own.SessionMessage]):
                 self._answer(reply, self._state.answer(request))
             case requests.Interrupt(prompt_id=prompt_id):
                 self._leaving = self._state.queued.keys() & {prompt_id, *self._leaving}
-                self._queue.tell(commands.StopTurn(reply, prompt_id))
+                self._queue.tell(commands.StopTurn(self._background.after_stops(reply), prompt_id))
             case requests.ClearQueue():
                 self._clear_queue(reply)
             case requests.Abort():
                 self._clear_queue(Nobody())
-                self._queue.tell(commands.StopTurn(reply))
+                self._queue.tell(commands.StopTurn(self._background.after_stops(reply)))
             case (
                 requests.Compact() | requests.RewindSession(files=True) | requests.PreviewRewind()
             ) if self._refusal:
@@ -309,6 +336,10 @@ class Session(Actor[own.SessionMessage]):
             case requests.PreviewRewind(turn_id=turn_id):
                 preview = self._settings.wiring.rewinder().preview(turn_id)
                 self.spawn(preview, partial(own.Finished, reply))
+            case _ if isinstance(request, requests.Answer) and self._background.takes(
+                request.event()
+            ):
+                self._background.answer(reply, request.event())
             case _ if isinstance(request, requests.Answer):
                 self._kernel.tell(commands.AnswerWait(reply, request.event()))
             case requests.SetModel(model=name):
@@ -338,6 +369,9 @@ class Session(Actor[own.SessionMessage]):
                 )
             case requests.ReadOutput():
                 self._answer(reply, "")
+            case requests.StopTask(task_id=key, reason=reason) if key in self._state.subagents:
+                stopped = self._background.after_stops(reply)
+                self._kernel.tell(commands.StopSubagent(stopped, key, reason or "the host"))
             case requests.StopTask(task_id=task_id, reason=reason):
                 self._processes.tell(commands.StopProcess(reply, task_id, reason or "the host"))
             case _:
@@ -523,7 +557,8 @@ class Session(Actor[own.SessionMessage]):
         if not is_handover and self._phase in (Phase.OPEN, Phase.DRAINING):
             if self._lease:
                 self._lease.park()
-            if goes_on and (state.queued or (state.turn_id and not state.is_at_rest)):
+            is_at_work = (state.turn_id or state.subagents.at_work) and not state.is_at_rest
+            if goes_on and (state.queued or is_at_work):
                 self._park(True)
 
     def _park(self, parked: bool) -> None:
@@ -531,8 +566,11 @@ class Session(Actor[own.SessionMessage]):
         self._record(None, [events.SessionRecovery(parked=parked, served=served)])
 
     def _close(self, drain: float) -> None:
+        subagents_left = self._background.close(drain)
         if self._phase is Phase.OPEN:
-            self._enter(Phase.DRAINING, self._kernel.ask(Close, drain, self._hands_over))
+            turn_left = self._kernel.ask(Close, drain, self._hands_over)
+            both = asyncio.gather(turn_left, subagents_left, return_exceptions=True)
+            self._enter(Phase.DRAINING, both)
         else:
             self._kernel.tell(Close(Nobody(), drain, self._hands_over))  # a shorter drain wins
 

@@ -14,6 +14,7 @@ from callboard.actors.state import notices
 from callboard.actors.state.deaths import MODEL, Deaths
 from callboard.actors.state.id_index import IdIndex
 from callboard.actors.state.schedules import Schedules
+from callboard.actors.state.subagents import Subagent, Subagents
 from callboard.actors.state.waits import Waits, id_of, owner_of
 from callboard.messages import events, requests
 from callboard.messages.codec import FORMAT
@@ -53,6 +54,9 @@ class SessionState:
         self._open: dict[str, int] = {}  # each prompt that has not ended, and its `seq`
         self._ended = IdIndex(width=2)
         self._owed: dict[str, str] = {}  # the tasks whose notice is yet to be queued, by its id
+        self.subagents = Subagents()
+        self.began_under: dict[str, events.SessionCreated] = {}  # the settings, for each subagent
+        self._reports: dict[str, events.PromptQueued] = {}  # theirs that are yet to be queued
         self._parents_prompt: str | None = None  # if it is a subagent
         self._compacting = False
         self.waits = Waits()
@@ -104,7 +108,7 @@ class SessionState:
                     self._parents_prompt = prompt_id
                 elif payload.source != "task" and self._parents_prompt not in self._open:
                     self._parents_prompt = None  # a user has taken the session on
-                self._owed.pop(prompt_id, None)
+                self._settle(prompt_id)
                 self._first_prompt = self._first_prompt or payload.text[:SEARCHED_CHARS]
                 if payload.schedule_id:
                     self.schedules.fired(payload.schedule_id, payload)
@@ -112,15 +116,16 @@ class SessionState:
                 self.queued.pop(payload.prompt_id, None)
                 self._open.setdefault(payload.prompt_id, event.seq)  # if a line was lost
                 self.turn_id = event.turn_id  # likewise
-                self._owed.pop(payload.prompt_id, None)
+                self._settle(payload.prompt_id)
                 self._messages += 1
             case events.TurnStarted():
                 self.turn_id, self._is_paused = event.turn_id, False
             case events.TurnEnded():
                 self.turn_id = None
                 self._has_failed, self.quarantine = payload.outcome == "failed", None
-                for turns_own in (self.waits, self._calls, self._active, self.deaths):
+                for turns_own in (self._calls, self._active, self.deaths):
                     turns_own.clear()
+                self._end_unowned_waits()
                 self._end(payload.prompt_ids, event.seq)
             case events.PromptDropped():
                 self._end((payload.prompt_id,), event.seq)
@@ -135,9 +140,15 @@ class SessionState:
                 self._spend(payload.usage, payload.cost)
             case events.SubagentSpent() | events.RequestFailed() if payload.usage:
                 self._spend(payload.usage, payload.cost)
+                if child := self.subagents.about(payload):
+                    self.subagents.apply(child, payload)
+            case events.SubagentAssigned():
+                self.subagents.assign(payload, event.ts)
+                self.began_under.setdefault(payload.session_id, self.settings)
             case events.SessionForked():
                 self._usage, self._cost, self._owed = Usage(), 0.0, {}  # those are the source's
                 self.schedules, self.restoring = Schedules(), None
+                self.subagents, self._reports = Subagents(), {}
             case events.SessionCreated():
                 self.settings = payload
             case events.LogUpgraded():
@@ -168,9 +179,30 @@ class SessionState:
                 if payload.reason == SESSION_CLOSED:
                     self._owed.pop(notices.prompt_id(task_id), None)
                 return False
+            case _ if self.subagents and (child := self.subagents.about(payload)):
+                self._apply_to(child, payload, event.ts)
             case _:
                 return self._apply_rare(payload)
         return True
+
+    def _apply_to(self, child: Subagent, payload: events.Payload, now: float) -> None:
+        self.waits.apply(payload)
+        self.subagents.apply(child, payload, now)
+        if isinstance(payload, events.SubagentReported):
+            if not child.stopped_by:
+                notice = notices.of_subagent(payload, None)
+                self._reports[notice.prompt_id] = notice
+            if child.id not in self.subagents.at_work:  # only damage to the log leaves one open
+                self.waits.end_those(lambda wait: wait.owner == child.id)
+
+    def _end_unowned_waits(self) -> None:
+        if self.waits:
+            self.waits.end_those(lambda wait: wait.owner not in self.subagents.at_work)
+
+    def _settle(self, prompt_id: str) -> None:
+        """If that prompt is a notice, it is no longer owed."""
+        self._owed.pop(prompt_id, None)
+        self._reports.pop(prompt_id, None)
 
     def _apply_rare(self, payload: events.Payload) -> bool:
         match payload:
@@ -212,7 +244,7 @@ class SessionState:
     def _end(self, prompt_ids: tuple[str, ...], seq: int) -> None:
         for prompt_id in prompt_ids:
             self.queued.pop(prompt_id, None)
-            self._owed.pop(prompt_id, None)
+            self._settle(prompt_id)
             self._ended.add(prompt_id, self._open.pop(prompt_id, seq), seq)
 
     def span(self, prompt_id: str) -> Span | None:
@@ -237,7 +269,9 @@ class SessionState:
         return next((p.prompt_id for p in staying if content(p) == content(prompt)), None)
 
     def refusal_of(self, prompt: events.PromptQueued, limits: Limits) -> CallboardError | None:
-        if prompt.source == "retry" and (state := self._state(is_running=True)) != "failed":
+        is_failed = self._has_failed and not (self.turn_id or self.queued or self._compacting)
+        if prompt.source == "retry" and not is_failed:
+            state = self._state(is_running=True)
             text = f"Only a failed turn can be retried, and this session is {state}."
             return CallboardError("retry.not_failed", text)
         waiting = sum(len(each.text) for each in self.queued.values())
@@ -252,7 +286,16 @@ class SessionState:
 
     def owed_notices(self, tail: str = "") -> list[events.PromptQueued]:
         tasks = (self.tasks[task_id] for task_id in self._owed.values())
-        return [notices.of(task, tail) for task in tasks if task.status != "running"]
+        ended = (notices.of(task, tail) for task in tasks if task.status != "running")
+        return [*ended, *self.owed_reports()]
+
+    def owed_reports(self) -> list[events.PromptQueued]:
+        return list(self._reports.values())
+
+    def is_anothers(self, subagent: str) -> bool:
+        """If so, a message to it could get round the hooks that bind the present agent."""
+        then = self.began_under.get(subagent, self.settings)
+        return then.passed_on() != self.settings.passed_on()
 
     def lost_tasks(self) -> list[events.BackgroundEnded]:
         """Return the events that end the tasks which a crash left running."""
@@ -271,6 +314,8 @@ class SessionState:
         """Whether it has nothing to do until a request or a time comes, and so needs no host."""
         if self._compacting or any(task.status == "running" for task in self.tasks.values()):
             return False
+        if self.subagents and (self._reports or not self.subagents.are_at_rest):
+            return False
         if self.turn_id is None:
             return not (self.queued or self.restoring or self.owed_notices())
         all_wait = self._calls.keys() <= self.waits.lasting_owners()
@@ -283,6 +328,8 @@ class SessionState:
             return "a turn is open"
         if self._compacting:
             return "a compaction is running"
+        if self.subagents.at_work or self._reports:
+            return "a background subagent is at work"
         if self.restoring:
             return "a rewind is restoring files"
         return "prompts are queued" if self.queued else None
@@ -321,7 +368,7 @@ class SessionState:
             return "quarantined"
         if self.waits:
             return "waiting"
-        if self.turn_id or self._compacting or self.queued:
+        if self.turn_id or self._compacting or self.queued or self.subagents.at_work:
             return "running" if is_running else "unfinished"
         return "failed" if self._has_failed else "idle"
 
@@ -330,7 +377,8 @@ class SessionState:
             case requests.GetStatus():
                 return self.status()
             case requests.ListTasks(active_only=active_only):
-                return [t for t in self.tasks.values() if t.status == "running" or not active_only]
+                tasks = *self.tasks.values(), *(child.task for child in self.subagents.values())
+                return [task for task in tasks if task.status == "running" or not active_only]
             case requests.ListSchedules():
                 return self.schedules.listed()
         raise NotImplementedError(type(request).__name__)

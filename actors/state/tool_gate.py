@@ -90,7 +90,7 @@ def wait_for(state: TurnState, answer: events.Answered) -> Wait:
     wait_id, kind = id_of(answer), kind_of(answer)
     if (wait := state.waits.get(wait_id)) and wait.kind == kind and wait.deadline > time.time():
         return wait
-    if owner_of(wait_id) not in state.used_call_ids:
+    if owner_of(wait_id) not in state.used_call_ids and owner_of(wait_id) not in state.subagents:
         raise CallboardError(f"{kind}.not_found", f"There is no {kind} {wait_id[:80]!r}.")
     raise CallboardError(
         f"{kind}.not_pending",

@@ -114,6 +114,11 @@ class Transcript:
                 if payload.context_usage:
                     self._counted = payload.context_usage.tokens, self.weight
 
+    def note(self, text: str) -> None:
+        """Tell the model something that no event of the transcript says."""
+        self._seal()
+        self._add(UserMessage(text=text))
+
     def replace(self, messages: list[Message]) -> None:
         self.messages, self.weight, self.images, self.attached = [], 0, 0, 0
         for message in messages:

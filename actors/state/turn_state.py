@@ -6,25 +6,23 @@ reach the same state.
 
 from __future__ import annotations
 
-from contextlib import suppress
-
-from attrs import Factory, define
-
 from callboard.actors.ports import Earlier
-from callboard.actors.state import compaction, typed_output
+from callboard.actors.state import compaction, notices
 from callboard.actors.state.calls import Call
 from callboard.actors.state.deaths import MODEL
 from callboard.actors.state.failed_turn import FailedTurn
 from callboard.actors.state.id_index import IdIndex
 from callboard.actors.state.seen_files import Seen
+from callboard.actors.state.subagents import Subagent, Subagents
 from callboard.actors.state.transcript import Transcript
+from callboard.actors.state.turn import Spent, Turn
 from callboard.actors.state.waits import Wait, Waits, id_of, owner_of
 from callboard.messages import events
-from callboard.messages.conversation import AssistantMessage, Message, ModelInfo
+from callboard.messages.conversation import AssistantMessage, ModelInfo
 from callboard.messages.errors import CallboardError, ErrorInfo
 from callboard.messages.events import CompactionReason, Payload
-from callboard.messages.json_safe import JsonObject, from_json, plain, to_json
-from callboard.messages.values import OutcomeKind, Usage
+from callboard.messages.json_safe import from_json, plain, to_json
+from callboard.messages.values import Usage
 
 _RECOVERY = "resume-recovery"
 _OF_A_CALL = (
@@ -35,75 +33,6 @@ _OF_A_TURN = {
     *(events.ModelText, events.RequestCompleted, events.MessageAppended),
     *(events.TaskCompleted, events.TurnEnded),
 }
-
-
-@define
-class Spent:
-    steps: int = 0
-    tokens: int = 0
-    cost: float = 0.0
-    seconds: float = 0.0
-
-    def __add__(self, more: Spent) -> Spent:
-        steps, tokens = self.steps + more.steps, self.tokens + more.tokens
-        return Spent(steps, tokens, self.cost + more.cost, self.seconds + more.seconds)
-
-
-@define
-class Turn:
-    id: str | None
-    prompt_ids: list[str] = Factory(list)
-    unanswered: int = 0  # its prompts at the end of the transcript
-    steps: int = 0
-    delegated_steps: int = 0  # those of its subagents
-    usage: Usage = Usage()
-    cost: float = 0.0
-    text: str = ""  # of the latest reply
-    said: list[str] = Factory(list)  # by the request in flight
-    final: str | None = None  # the stop reason, if the latest reply leaves nothing to answer
-    outcome: OutcomeKind | None = None  # already decided by an event in the log
-    compactions: int = 0  # since the latest reply
-    compaction_failed: bool = False
-    limit: ErrorInfo | None = None  # the reason for that outcome
-    output_schema: JsonObject | None = None
-    rejections: tuple[str, ...] = ()
-    seconds: float = 0.0  # of work, in earlier loads
-    is_paused: bool = False
-    cut: tuple[str, ...] = ()  # by the death of a host, before an unfit one paused it
-    first: Message | None = None  # in the transcript
-    calls_as_text: int = 0  # since its latest real call
-
-    def allowed(self, reason: CompactionReason | None) -> CompactionReason | None:
-        """Bound the compactions, so that none can loop. A precaution is not tried twice."""
-        if reason == "threshold":
-            return None if self.compactions or self.compaction_failed else reason
-        return reason if self.compactions < compaction.MAX_TRIES else None
-
-    def spent(self, seconds: float) -> Spent:
-        return Spent(self.steps + self.delegated_steps, self.usage.total_tokens, self.cost, seconds)
-
-    def ended(
-        self, outcome: OutcomeKind, error: ErrorInfo | None = None, seconds: float = 0.0
-    ) -> events.TurnEnded:
-        value = None
-        if outcome == "done" and self.output_schema is not None:
-            with suppress(ValueError):  # only if damage to the log took the reply
-                value = typed_output.value_in(self.text, self.output_schema)
-        return events.TurnEnded(
-            outcome=outcome,
-            prompt_ids=tuple(self.prompt_ids),
-            text="".join(self.said) or self.text,
-            usage=self.usage,
-            cost=self.cost,
-            error=error,
-            output=value,
-            seconds=round(seconds, 3),
-        )
-
-    def cut_short(self, failure: CallboardError | None) -> events.TurnEnded:
-        if failure and not self.outcome:
-            return self.ended("failed", ErrorInfo.of(failure), self.seconds)
-        return self.ended(self.outcome or "interrupted", self.limit, self.seconds)
 
 
 class TurnState:
@@ -120,6 +49,9 @@ class TurnState:
         self.spent = Spent()  # outside the open turn
         self._unended: dict[str | None, Turn] = {}  # damage to the log took their last lines
         self.abandoned: list[str] = []  # subagents whose calls ended while they were not running
+        self.subagents = Subagents()  # those in the background
+        self.charged_to: dict[str, Turn] = {}  # the turn that last assigned each one at work
+        self._untold: list[str] = []  # the ends of those that were stopped, for the next prompt
         self._last_ts = 0.0
         self._failed: FailedTurn | None = None  # the last turn, if it failed
         self._proven = 0  # the messages that a model has replied to, and so does not refuse
@@ -143,6 +75,8 @@ class TurnState:
         if type(payload) is events.MessageAppended and payload.source == "retry":
             self._retry(payload.prompt_id)
             return
+        if (self.subagents or self._untold) and self._is_about_a_subagent(payload):
+            return
         self._note_seen(payload)
         if not isinstance(payload, events.TaskCompleted):
             self.transcript.apply(payload)
@@ -150,6 +84,29 @@ class TurnState:
             self._apply(payload)
         elif self.turn:
             self._apply_to(self.turn, payload)
+
+    def _is_about_a_subagent(self, payload: Payload) -> bool:
+        if self._untold and isinstance(payload, events.MessageAppended | events.CommandInvoked):
+            self.transcript.note("\n\n".join(self._untold))
+            self._untold.clear()
+        child = None if type(payload) is events.SubagentAssigned else self.subagents.about(payload)
+        if child:
+            self._apply_to_subagent(child, payload)
+        return child is not None
+
+    def _apply_to_subagent(self, child: Subagent, payload: Payload) -> None:
+        self.subagents.apply(child, payload)
+        if isinstance(payload, events.SubagentSpent):
+            (turn := self.charged_to[child.id]).delegate(payload)
+            if turn is not self.turn:
+                self.spent += Spent(payload.steps, payload.usage.total_tokens, payload.cost)
+        elif isinstance(payload, events.SubagentReported):
+            if child.stopped_by:
+                self._untold.append(notices.of_subagent(payload, child.stopped_by).text)
+            if child.id not in self.subagents.at_work:
+                del self.charged_to[child.id]
+            if payload.status == "failed":  # maybe with its turn still open
+                self.abandoned.append(child.id)
 
     def _note_seen(self, payload: Payload) -> None:
         if type(payload) is events.RequestCompleted:
@@ -181,6 +138,8 @@ class TurnState:
                     call.apply(payload)
             case events.SessionForked():
                 self.spent, self.abandoned = Spent(), []
+                self._untold += map(notices.of_forked, self.subagents.at_work)
+                self.subagents, self.charged_to = Subagents(), {}
                 for call in self.calls.values():
                     call.earlier = Earlier()  # its subagent is the source's
             case events.SessionCreated() | events.SessionModel():
@@ -189,7 +148,7 @@ class TurnState:
                 self.used_call_ids.add(payload.call_id)
             case events.SessionRewound():
                 # The model must read a file again before it replaces it.
-                self.seen, self._failed = Seen(), None
+                self.seen, self._failed, self._untold = Seen(), None, []
                 count = len(self.transcript.messages)
                 self._proven = count if payload.restored else min(self._proven, count)
             case events.SessionName():
@@ -260,12 +219,12 @@ class TurnState:
             case events.LimitReached():
                 turn.outcome, turn.limit = "limit", payload.error
             case events.SubagentSpent():
-                turn.delegated_steps += payload.steps
-                turn.usage += payload.usage
-                turn.cost += payload.cost
+                turn.delegate(payload)
                 for call in self.calls.values():
                     if call.earlier.child and call.earlier.child.session_id == payload.session_id:
                         call.apply(payload)
+            case events.SubagentAssigned():
+                self.charged_to[self.subagents.assign(payload).id] = turn
             case events.TurnPaused() | events.TurnResumed():
                 turn.seconds, turn.is_paused = payload.seconds, payload.type == "turn.paused"
                 turn.cut = payload.cut if turn.is_paused else ()

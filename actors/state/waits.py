@@ -75,6 +75,10 @@ class Waits(dict[str, Wait]):
                 return True
         return False
 
+    def end_those(self, has_ended: Callable[[Wait], bool]) -> None:
+        for wait in list(filter(has_ended, self.values())):
+            del self[wait.id]
+
     def overdue(self) -> list[Wait]:
         return [wait for wait in self.values() if wait.deadline <= time.time()]
 

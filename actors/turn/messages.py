@@ -12,6 +12,7 @@ from attrs import frozen
 
 from callboard.actors.fallbacks import Choice
 from callboard.actors.ports import Setup
+from callboard.actors.turn.assignments import AssignmentMessage
 from callboard.actors.turn.tool_runner import Halted, Ran
 from callboard.messages import commands, events
 from callboard.messages.commands import Recipient, Reply
@@ -113,5 +114,5 @@ Control = (
     | commands.StartCompaction
     | commands.Close
 )
-FromWork = Ran | Halted | commands.OpenWait | commands.Crashed
+FromWork = Ran | Halted | commands.OpenWait | AssignmentMessage | commands.Crashed
 KernelMessage = Start | Pause | Continue | UseSetup | commands.Deliver | Control | Result | FromWork

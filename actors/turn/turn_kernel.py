@@ -22,7 +22,7 @@ so is one that is left open at a close. A paused turn takes answers and interrup
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from enum import Enum
 from functools import partial
@@ -34,8 +34,10 @@ from callboard.actors.fallbacks import Choice
 from callboard.actors.mailbox import Actor, Dispatcher, Nobody
 from callboard.actors.ports import Setup
 from callboard.actors.state import compaction, restoring, tool_gate
-from callboard.actors.state.turn_state import Turn, TurnState
+from callboard.actors.state.turn import Turn
+from callboard.actors.state.turn_state import TurnState
 from callboard.actors.turn import messages as own, model_call, summary, turn_limits
+from callboard.actors.turn.assignments import AssignmentMessage, Assignments
 from callboard.actors.turn.compactions import Compactions
 from callboard.actors.turn.model_requests import CompactFirst, ModelRequests, TryAgain
 from callboard.actors.turn.pending_input import PendingInput
@@ -74,6 +76,7 @@ class TurnKernel(Actor[own.KernelMessage]):
         self._validate: Callable[[str], object] | None = None  # the last turn's, for a retry
         self._requests = ModelRequests(state, self._record)
         self._compactions = Compactions(session, self._record)
+        self._assignments = Assignments(state, session)
         self._input = PendingInput(
             state,
             session,
@@ -123,6 +126,10 @@ class TurnKernel(Actor[own.KernelMessage]):
                 self._log_pause()
             case own.Continue(prompt):
                 self._continue(prompt)
+            case _ if isinstance(message, AssignmentMessage):
+                self._assignments.receive(message, self._next_setup.settings)
+                if self._limits and self._phase is Phase.TOOLS:
+                    self._limits.watch()
             case Crashed(error):
                 self.crashed(error)
             case _:
@@ -145,7 +152,7 @@ class TurnKernel(Actor[own.KernelMessage]):
     def _handle_control(self, control: own.Control) -> None:
         match control:
             case commands.StopTurn():
-                self._interrupt(control)
+                self._interrupt(control, self._assignments.interrupt(control))
             case commands.AnswerWait():
                 self._log_pause()
                 self._input.answer(control)
@@ -204,6 +211,7 @@ class TurnKernel(Actor[own.KernelMessage]):
 
     def _start(self, queue: Recipient[own.ToQueue]) -> None:
         self._queue = self._compactions.queue = queue
+        self._assignments.stop_overspent(self._next_setup.settings)
         if self._state.turn:
             self._enter(Phase.PAUSED)
         else:
@@ -214,7 +222,9 @@ class TurnKernel(Actor[own.KernelMessage]):
             if self._turn.is_paused:
                 self._record(events.TurnResumed(seconds=self._turn.seconds))
             self._limits = TurnLimits(self.address, self._state, self._setup, prompt)
-            self._begin_tools(None)
+            unstarted = [call.request for call in self._state.calls.values() if not call.runs]
+            self._setup.toolbox.screen([], self._state.seen.files)
+            self._begin_tools(self._setup.toolbox.screen_again(unstarted))
 
     def _log_pause(self) -> None:
         if self._phase is Phase.PAUSED and not self._turn.is_paused:
@@ -302,6 +312,7 @@ class TurnKernel(Actor[own.KernelMessage]):
         self._session.tell(Acknowledge(Nobody(), None))  # its outcome is awaited: sync now
         self._enter(Phase.IDLE)
         self._limits = None
+        self._assignments.stop_overspent(self._next_setup.settings)
         self._requests.turn_ended(has_failed=outcome == "failed")
         if not self._closers:
             self._queue.tell(commands.Demand())
@@ -320,7 +331,10 @@ class TurnKernel(Actor[own.KernelMessage]):
             return
         if self._state.calls:
             self._running.calls_begin()
-        self._begin_tools([call.request for call in self._state.calls.values()])
+        calls = [call.request for call in self._state.calls.values()]
+        self._begin_tools(
+            self._context.run(self._setup.toolbox.screen, calls, self._state.seen.files)
+        )
 
     def _request_failed(self, error: CallboardError) -> None:
         if self._state.turn is None:  # there is no model to compact with
@@ -354,16 +368,10 @@ class TurnKernel(Actor[own.KernelMessage]):
 
     # Tools
 
-    def _begin_tools(self, new: Sequence[events.ToolRequested] | None) -> None:
-        """With None, go on with the calls of an earlier load."""
-        step, toolbox = self._enter(Phase.TOOLS), self._setup.toolbox
-        work = self._context.run(toolbox.screen, new or [], self._state.seen.files)
-        if new is None:
-            work = toolbox.screen_again(
-                [c.request for c in self._state.calls.values() if not c.runs]
-            )
-        if work:
-            self._pending = self.spawn(work, partial(own.Screened, step), self._context)
+    def _begin_tools(self, screening: Awaitable[Sequence[events.ToolScreened]] | None) -> None:
+        step = self._enter(Phase.TOOLS)
+        if screening:
+            self._pending = self.spawn(screening, partial(own.Screened, step), self._context)
         else:
             self._gate([*self._state.calls])
 
@@ -394,11 +402,11 @@ class TurnKernel(Actor[own.KernelMessage]):
 
     # Stopping
 
-    def _interrupt(self, message: commands.StopTurn) -> None:
+    def _interrupt(self, message: commands.StopTurn, stops_subagents: bool = False) -> None:
         turn = self._state.turn
         targets = (None, *(turn.prompt_ids[:1] if turn else ()))
         if not (turn or self._compactions.wanted) or message.prompt_id not in targets:
-            self._session.tell(Acknowledge(message.reply, Interrupted(interrupted=False)))
+            self._session.tell(Acknowledge(message.reply, Interrupted(interrupted=stops_subagents)))
             return
         if self._phase is Phase.PAUSED:
             self._record(self._state.interruption(message.limit))

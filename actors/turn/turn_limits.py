@@ -14,9 +14,10 @@ from contextvars import Context
 from attrs import asdict
 
 from callboard.actors.mailbox import Nobody
-from callboard.actors.ports import Setup
+from callboard.actors.ports import Setup, TurnSettings
 from callboard.actors.state import calls_as_text, typed_output
-from callboard.actors.state.turn_state import Spent, TurnState
+from callboard.actors.state.turn import Spent, Turn
+from callboard.actors.state.turn_state import TurnState
 from callboard.actors.turn.repeats import Repeats
 from callboard.messages import events
 from callboard.messages.commands import Prompt, Recipient, StopTurn
@@ -161,6 +162,17 @@ def session_refusal(state: TurnState, setup: Setup) -> CallboardError | None:
         return None
     overspent = _overspent("session", setup.settings.session_budget, state.spent)
     return overspent.exception() if overspent else None
+
+
+def subagent_refusal(state: TurnState, turn: Turn, settings: TurnSettings) -> ErrorInfo | None:
+    """Why a background subagent that this turn assigned must stop. It keeps its own time."""
+    in_all = state.spent + state.turn.spent(0) if state.turn else state.spent
+    both = (
+        ("session", settings.session_budget, in_all),
+        ("turn", settings.turn_budget, turn.spent(0)),
+    )
+    over = (_overspent(scope, budget, spent) for scope, budget, spent in both if budget)
+    return next(filter(None, over), None)
 
 
 def _overspent(scope: str, budget: Budget, spent: Spent) -> ErrorInfo | None:

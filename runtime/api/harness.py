@@ -146,6 +146,7 @@ class Harness:
         )
         self._registry = registry = Registry(host)
         host.session_of = lambda opened: handle(registry.session(opened))
+        host.open_session = registry.session
         host.end_subagent = partial(children.end_child, registry)
 
     async def __aenter__(self) -> Self:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -22,24 +21,13 @@ from callboard.storage.folds import session_state_of, turn_state_of
 
 
 async def open_child(
-    host: HostPort,
-    parent: OpenSession,
-    given: Mapping[str, Any],
-    session_id: str,
-    *,
-    may_create: bool,
+    host: HostPort, parent: OpenSession, child: SessionConfig, *, may_create: bool
 ) -> OpenSession:
     """Start a subagent, or go on with it if it exists."""
-    theirs = await parent.config()
-    overrides = {**given, "for_tenant": theirs.settings.for_tenant}
+    theirs, session_id = await parent.config(), child.session_id
+    overrides = {**child.overrides, "for_tenant": theirs.settings.for_tenant}
     overrides["model"] = overrides["model"] or (await parent.send(requests.GetStatus())).model
-    config = SessionConfig(
-        host=parent.host,
-        session_id=session_id,
-        overrides=overrides,
-        parent=parent.id,
-        depth=theirs.depth + 1,
-    )
+    config = evolve(child, overrides=overrides, parent=parent.id, depth=theirs.depth + 1)
     try:
         if may_create:
             return await host.create(config, parent.metadata, exist_ok=False)

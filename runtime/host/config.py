@@ -43,6 +43,7 @@ class SessionConfig:
     session_id: str
     overrides: Mapping[str, Any] = field(repr=False)
     parent: str | None = None  # only while the call that made this subagent has it open
+    in_background: bool = False  # or while its parent does, since that call has ended
     depth: int = 0
     agent: str | None = None  # to give it
     keeps_agent: bool = False  # if it has one already
@@ -73,6 +74,10 @@ class SessionConfig:
     @property
     def is_subagent(self) -> bool:
         return self.parent is not None
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.is_subagent and not self.in_background
 
     @property
     def is_in_its_log(self) -> bool:
@@ -117,6 +122,11 @@ class SessionConfig:
         settings = logged.restored(in_log, base, self.supplied, self.overrides)
         guards = self.host.hook_names.guards(in_log.guards)
         return evolve(self, base=base, settings=evolve(settings, hook_guards=guards))
+
+    async def as_of(self, then: events.SessionCreated, now: events.SessionCreated) -> SessionConfig:
+        """With the agent that it had earlier, for work which that agent began."""
+        earlier = await self.restored(evolve(then, guards=now.guards))
+        return earlier.overridden(self.overrides)
 
     def changes_to(self, in_log: events.SessionCreated) -> list[events.Payload]:
         """The events that bring the log up to these settings."""

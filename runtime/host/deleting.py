@@ -47,7 +47,7 @@ class Deletion:
         metadata: JsonObject = {}
         with suppress(CallboardError):  # a log that cannot be read can still be deleted
             async for event in events_of(self._store, session_id, 0, MAX_SEQ):
-                if event.type == "subagent.started":
+                if event.type in ("subagent.started", "subagent.assigned"):
                     children.append(event.payload.session_id)
                 elif event.type == "session.created":
                     metadata = event.payload.metadata
@@ -58,7 +58,7 @@ class Deletion:
         self.deleted.add(session_id)
         if not isinstance(self._store, FileStore):  # which keeps it with the log
             await self._host.threads.run(self._host.remove_output, session_id)
-        for child in filter(SESSION_ID.fullmatch, children):
+        for child in filter(SESSION_ID.fullmatch, dict.fromkeys(children)):
             with suppress(CallboardError):
                 await self.one(child)
 

@@ -15,7 +15,7 @@ from callboard.messages.errors import CallboardError
 from callboard.process.launchers import Missing
 from callboard.providers.local import embedded
 from callboard.settings import logged
-from callboard.settings.settings import Settings
+from callboard.settings.settings import Settings, narrowest
 from callboard.storage.folds import session_state_of, turn_state_of
 from callboard.tools.builtin.skill import skill_tool
 from callboard.tools.function import Tool
@@ -65,7 +65,11 @@ async def of_calls(
         is_served = name.startswith("mcp__") or name == skill_tool().name
         is_real = call.is_kept or call.id in turn.waits or name in had  # else the model made it up
         if tool := config.settings.tools.get(name):
-            if child and call.has_child and (refusal := await _of_child(config, tool, child)):
+            if (
+                child
+                and call.has_child
+                and (refusal := await _of_child(config, tool, child.session_id))
+            ):
                 return refusal
         elif is_real and not (is_served and (served is None or name in served)):
             advice = "Refuse the call or interrupt the turn, if that tool is gone for good."
@@ -74,14 +78,39 @@ async def of_calls(
     return None
 
 
-async def _of_child(
-    parent: SessionConfig, tool: Tool, child: events.SubagentStarted
-) -> CallboardError | None:
+async def of_subagents(config: SessionConfig, state: SessionState) -> CallboardError | None:
+    """Any host can end one that has been stopped."""
+    for key, child in state.subagents.at_work.items():
+        if not child.stopped_by:
+            name = child.tool_name
+            maker = await maker_of(config, name, state.began_under[key], state.settings)
+            if not (tool := maker.settings.tools.get(name)):
+                advice = "Interrupt the session, if that tool is gone for good."
+                return _lacks(config, f"the tool {name!r}, whose subagent is at work", advice)
+            if refusal := await _of_child(maker, tool, key):
+                return refusal
+    return None
+
+
+async def maker_of(
+    config: SessionConfig, tool_name: str, then: events.SessionCreated, now: events.SessionCreated
+) -> SessionConfig:
+    """The settings that a background subagent inherits, even if its parent has another agent."""
+    if then.agent == now.agent or config.host.agents.missing(then.passed_on()):
+        return config
+    earlier = await config.as_of(then, now)
+    if tool_name not in earlier.settings.tools:
+        return config
+    permission = narrowest(earlier.settings.permission, config.settings.permission)
+    return evolve(earlier, settings=evolve(earlier.settings, permission=permission))
+
+
+async def _of_child(parent: SessionConfig, tool: Tool, child: str) -> CallboardError | None:
     host = parent.host
-    turn = await turn_state_of(host.store, child.session_id)
+    turn = await turn_state_of(host.store, child)
     if turn.turn is None:
         return None
-    in_log = (await session_state_of(host.store, child.session_id)).settings
+    in_log = (await session_state_of(host.store, child)).settings
     settings = Settings(**parent.for_subagent(host.agents.of_subagent(tool)))
     config = evolve(parent, settings=settings)
     return await of_calls(config, turn, in_log.tools, None) or await of_model(config, in_log)
@@ -95,16 +124,16 @@ async def verdict_on_deaths(
         if verdict := state.deaths.verdict([work]):
             calls = (c for c in turn.calls.values() if c.request.tool_name == work and c.has_child)
             children = [call.earlier.child.session_id for call in calls if call.earlier.child]
-            if not children or any([await _is_stuck(store, child) for child in children]):
+            if not children or any([await verdict_on(store, child) for child in children]):
                 return verdict
     return None
 
 
-async def _is_stuck(store: LogStore, child: str) -> bool:
+async def verdict_on(store: LogStore, child: str) -> events.SessionQuarantined | None:
     turn = await turn_state_of(store, child)
     if turn.turn is None:
-        return False
-    return bool(await verdict_on_deaths(store, await session_state_of(store, child), turn))
+        return None
+    return await verdict_on_deaths(store, await session_state_of(store, child), turn)
 
 
 def quarantined(session_id: str, reason: str) -> CallboardError:

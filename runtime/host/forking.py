@@ -49,6 +49,7 @@ async def fork(
     async for event in events_of(store, source, until, last):
         latest.apply(event)
     loose: list[Payload] = [
+        *(w.unanswered() for w in state.waits.values() if w.owner in state.subagents.at_work),
         events.SessionForked(source=source, at=until),
         *_changes(state.settings, evolve(latest.settings, **narrowed)),
         *state.lost_tasks(),

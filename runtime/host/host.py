@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from attrs import define, field
 
@@ -78,6 +78,7 @@ class Host:
     peers: Peers | None = None
     guardian: Address[GuardianMessage] | None = None  # once it has started
     session_of: Callable[[Opened], HostedSession] = field(init=False)  # for tools and hooks
+    open_session: Callable[[Opened], Any] = field(init=False)  # its OpenSession
     end_subagent: Callable[[str], Awaitable[None]] = field(init=False)
     recovery: Recovery = field(init=False)  # once it has started
 

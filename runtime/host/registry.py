@@ -145,9 +145,9 @@ class Registry:
         return await self._open(config, load, Purpose.USE)
 
     async def open_child(
-        self, parent: OpenSession, given: Mapping[str, Any], session_id: str, *, may_create: bool
+        self, parent: OpenSession, child: SessionConfig, *, may_create: bool
     ) -> OpenSession:
-        return await children.open_child(self, parent, given, session_id, may_create=may_create)
+        return await children.open_child(self, parent, child, may_create=may_create)
 
     async def parent_of(self, config: SessionConfig) -> OpenSession:
         assert config.parents_call

@@ -85,8 +85,7 @@ class StoredSession:
             return None
         if then.agent == config.settings.agent or config.parent:
             return config
-        earlier = await config.restored(evolve(then, guards=self.state.settings.guards))
-        earlier = earlier.overridden(config.overrides)
+        earlier = await config.as_of(then, self.state.settings)
         names = {call.request.tool_name for call in self.turn_state.calls.values()}
         is_gone = self.host.agents.missing(then.passed_on()) or names - {*earlier.settings.tools}
         has_moved = is_gone and names <= {*config.settings.tools}  # as when an agent is retired
@@ -105,6 +104,7 @@ class StoredSession:
             if not refusal and of_calls:
                 had = self._at_last_call.tools
                 refusal = await fitness.of_calls(of_calls, self.turn_state, had, None)
+            refusal = refusal or await fitness.of_subagents(config, self.state)
             refusal = refusal or await fitness.of_model(config, in_log)
             if refusal and self.purpose is Purpose.DUE and not in_log.agent:
                 refusal = CallboardError(fitness.BLOCKED, refusal.message)  # maybe another app's
@@ -134,7 +134,10 @@ class StoredSession:
         state, parent = self.state, self.state.settings.parent
         is_unfinished = state.serves_parent and (state.turn_id or state.queued)
         if parent and is_unfinished and not self.config.parent:
-            for call in (await turn_state_of(self.host.store, parent)).calls.values():
+            theirs = await turn_state_of(self.host.store, parent)
+            if (assigned := theirs.subagents.at_work.get(self.id)) and not assigned.stopped_by:
+                return parent, self.id
+            for call in theirs.calls.values():
                 child = call.earlier.child
                 if child and call.has_child and child.session_id == self.id:
                     return parent, call.id

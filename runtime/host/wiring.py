@@ -8,7 +8,7 @@ import logging
 import secrets
 import weakref
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,11 @@ from attrs import evolve, frozen
 from callboard.actors.mailbox import Address, Nobody, to_completion
 from callboard.actors.ports import ImageKey, Lease, Respond, Setup
 from callboard.actors.process.process_table import TableMessage
-from callboard.actors.session.messages import Change, Opened
+from callboard.actors.session.messages import Assignment, Change, FromSubagent, Opened
 from callboard.actors.state import waits
 from callboard.actors.turn import model_call
 from callboard.host import fitness
+from callboard.host.background import BackgroundRun
 from callboard.host.config import SessionConfig
 from callboard.host.host import Host
 from callboard.host.rewinding import Rewinder
@@ -34,6 +35,7 @@ from callboard.middleware.hook_runner import HookRunner
 from callboard.process.launchers import Confinement
 from callboard.process.local import LocalProcesses
 from callboard.settings import logged
+from callboard.settings.settings import narrowest
 from callboard.tools.builtin.coding import default_instructions
 from callboard.tools.builtin.skill import skill_tool
 from callboard.tools.function import Tool
@@ -83,6 +85,17 @@ class Wiring:
 
     def rewinder(self) -> Rewinder:
         return Rewinder(self.config)
+
+    def subagent_run(
+        self, opened: Opened, assignment: Assignment, tell: Callable[[FromSubagent], None]
+    ) -> BackgroundRun:
+        return BackgroundRun(self.config.host.open_session(opened), self.config, assignment, tell)
+
+    def binds_as(self, other: object) -> bool:
+        assert isinstance(other, Wiring)
+        mine, theirs = self.config.settings, other.config.settings
+        is_as_wide = narrowest(mine.permission, theirs.permission) == theirs.permission
+        return is_as_wide and mine.for_tenant == theirs.for_tenant
 
     def starter(self) -> LocalProcesses:
         host, output_dir = self.config.host, self.config.output_dir

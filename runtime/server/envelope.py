@@ -42,6 +42,7 @@ _STATUSES = {
         *("approval.not_pending", "question.not_pending", "log.newer_format", "config.invalid"),
         *("compaction.no_room", "session.incomplete", "session.blocked", "session.quarantined"),
         *("result.not_pending", "schedule.limit", "agent.not_allowed", "retry.not_failed"),
+        "session.busy",
     ],
     413: ["request.too_large", "prompt.too_large"],
     415: ["request.not_json"],

@@ -189,6 +189,8 @@ class Settings:
         }
         hooks = self.agent_hooks + self.hooks + own.get("hooks", ())
         tools: Mapping[str, Tool] = own.get("tools", self.tools)
+        companions = {each.name for tool in tools.values() for each in tool.companions}
+        tools = {name: tool for name, tool in tools.items() if name not in companions}
         return {
             **values,
             **own,

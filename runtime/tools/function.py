@@ -6,7 +6,7 @@ import copy
 import inspect
 import re
 import typing
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from types import MappingProxyType, MethodType
@@ -36,6 +36,7 @@ class Tool:
     lacks_self = False  # it is a method, taken from its class and not from an instance
     agent: str | None = None  # one that it passes work to, which the Harness must define
     child_settings: Mapping[str, Any] = MappingProxyType({})  # if it runs a subagent
+    companions: Sequence[Tool] = ()  # offered wherever it is, but to a subagent
     has_decimals = False  # if so, it is given numbers with all their digits
     exempt: Callable[[JsonObject], bool] | None = None  # the calls that need no approval
     # Runs before anyone is asked. It returns the text that the call would destroy, or refuses.
@@ -186,8 +187,9 @@ def by_name(tools: Iterable[ToolLike]) -> dict[str, Tool]:
         made = item if isinstance(item, Tool) else Tool(item)
         if made.lacks_self:
             raise invalid_tool(made.name, "it is a method, so take it from an instance")
-        if named.setdefault(made.name, made) is not made:
-            raise invalid_tool(made.name, "another tool has that name")
+        for each in (made, *made.companions):
+            if named.setdefault(each.name, each) is not each:
+                raise invalid_tool(each.name, "another tool has that name")
     return named
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from attrs import asdict, evolve
 
+from callboard.actors.state.waits import id_of
 from callboard.messages import events
 from callboard.messages.events import Event
 from callboard.messages.values import PendingApproval, PendingQuestion
@@ -32,6 +33,7 @@ class View:
         self._reply: list[str] = []  # the ids of the blocks and calls that a failure would void
         self._calls: dict[str, items.ToolCall] = {}
         self._waits: dict[str, items.Approval | items.Question] = {}
+        self._outlasting: set[str] = set()  # the waits of background subagents
         self._needs: dict[str, items.CallState] = {}  # what each open wait makes of its call
 
     @property
@@ -66,6 +68,8 @@ class View:
                 return self._imported(payload)
         if item := _standalone(payload) or _about_hosting(payload):
             return [item]
+        if event.turn_id is None and isinstance(payload, events.Asked):
+            self._outlasting.add(id_of(payload))
         return self._about_call(payload)
 
     def _imported(self, message: events.MessageImported) -> list[Item]:
@@ -128,7 +132,9 @@ class View:
         self._calls.clear()
         self._needs.clear()
         self._next_block()
-        return [item for key in list(self._waits) for item in self._withdraw(key)]
+        self._outlasting &= self._waits.keys()
+        ended = [key for key in self._waits if key not in self._outlasting]
+        return [item for key in ended for item in self._withdraw(key)]
 
     # Calls, and what they ask of the user
 
@@ -288,6 +294,13 @@ def _standalone(payload: object) -> Item | None:
             return items.Notice(kind="command", level=payload.level, text=payload.message)
         case events.SubagentStarted(session_id=child):
             text = f"A subagent works in session {child}."
+            return items.Notice(kind="subagent", text=text, detail=child)
+        case events.SubagentAssigned(session_id=child):
+            return items.Task(id=child, state="running", command=payload.text[:500], notify=True)
+        case events.SubagentReported(session_id=child):
+            return items.Task(id=child, state=payload.status)
+        case events.SubagentStopped(session_id=child):
+            text = f"The subagent {child} is stopped by {payload.reason}."
             return items.Notice(kind="subagent", text=text, detail=child)
         case events.SessionForked(source=source):
             return items.Notice(kind="forked", text=f"Forked from session {source}.", detail=source)

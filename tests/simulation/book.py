@@ -4,6 +4,7 @@ from collections import Counter
 
 from callboard.messages.json_safe import from_json
 from tests.simulation.fakes import DEPLOYED_LATER, LATE, PERIOD, RESET
+from tests.simulation.ledgers import Assigned, Conversation
 
 DELIVERED = ("message.append", "command.invoked")
 ANSWERED = ("tool.completed", "tool.cancelled")
@@ -38,6 +39,7 @@ class Book:
         self.bound_by = {}  # the agents that bind each call, by its token
         self.waits = {}  # the records of those that are open, by id
         self.timers = {}  # when each schedule is due, and whether it repeats
+        self.assigned, self.conversation = Assigned(), Conversation()
         self.resumes = Counter()  # by call
         self.parent = self.task = self._last_kind = None
         self.is_damaged = self.is_quarantined = self.has_had_timers = False
@@ -78,6 +80,8 @@ class Book:
         self._last_kind = kind
         yield from self._check_author(kind, payload, lacks)
         yield from self._follow_waits(kind, payload, record)
+        self.conversation.fold(kind, payload, record)
+        yield from [p for p in self.assigned.fold(kind, payload, record) if not self.is_damaged]
         yield from self._follow_timers(kind, payload, record["ts"])
         if kind in ("session.quarantined", "session.released", "turn.ended"):
             self.is_quarantined = kind == "session.quarantined"
@@ -131,7 +135,7 @@ class Book:
         elif kind in (*WAITS.values(), *ANSWERED, "tool.started"):
             self.waits.pop(key, None)
         elif kind == "turn.ended":
-            self.waits.clear()
+            self.waits = {k: v for k, v in self.waits.items() if v["turn_id"] is None}
         elif kind == "tool.resumed":
             self.resumes[key] += 1
         if kind in ANSWERED and (deferred := self.facts.get(("tool.deferred", key))):
@@ -165,7 +169,8 @@ class Book:
                     yield f"{key} will not fire at its next time"
 
     def unended(self):
-        return [f for f in self.facts if f[0] in ENDS and (ENDS[f[0]], f[1]) not in self.facts]
+        left = (f for f in self.facts if f[0] in ENDS and (ENDS[f[0]], f[1]) not in self.facts)
+        return [*left, *self.assigned.unended()]
 
     def only_waits(self):
         """Whether all its work waits for somebody, in a way that needs no host."""
@@ -173,7 +178,9 @@ class Book:
         calls = {key for kind, key in left if kind == "tool.requested"}
         waiting = {key.partition(".")[0] for key in self.waits}
         needs_host = any(map(is_a_hooks, self.waits)) or "background.started" in dict(left)
-        return bool(calls) and calls <= waiting and not needs_host
+        needs_host |= not calls and any(kind != "subagent.assigned" for kind, _ in left)
+        work = calls | self.assigned.open.keys()
+        return bool(work) and work <= waiting and not needs_host
 
     def waits_of_running_work(self):
         """Each wait that a hook or subagent opened: its id, its record, and its end's or None."""

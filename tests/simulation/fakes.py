@@ -4,8 +4,10 @@ import asyncio
 import json
 import signal
 from contextlib import suppress
+from contextvars import ContextVar
 
 from callboard import Agent, Usage, ask_user, coding_tools, external_tool, handoff, subagent, tool
+from callboard.actors.turn.model_call import respond
 from callboard.hooks import Allow, Ask, Deny, Hook
 from callboard.model import ModelError, ModelInfo, ModelReply, TextDelta, ThinkingDelta, ToolCall
 from callboard.tools.context import CallContext
@@ -15,8 +17,14 @@ LATE = 666  # marks all that the model sends after it was cancelled
 PERIOD = 4  # seconds between the times of CRON
 CRON = f"*/{PERIOD} * * * * *"
 RESET = "desk"  # the agent to which callers pass a session, and models never do
-DEPLOYED_LATER = ("risk", "retry", "fetch", "fetch_soon")  # the tools that some hosts lack
+DEPLOYED_LATER = ("risk", "retry", "fetch", "fetch_soon", "aside")  # the tools that some hosts lack
 lives = {}  # by their Harness's threads
+_asker = ContextVar("asker")  # the session that a request is from, which a model is not told
+
+
+async def respond_for_session(model, request, setup):
+    _asker.set(setup.session_id)
+    return await respond(model, request, setup)
 
 
 def _life_and_session(context):
@@ -34,7 +42,7 @@ class Model:
         self._rng = life.rng
 
     async def respond(self, request):
-        self._life.referee.requested(request)
+        self._life.referee.requested(request, _asker.get())
         if not self._life.world.calm and self._rng.random() < 0.02:
             await asyncio.Event().wait()
         try:
@@ -75,8 +83,16 @@ class Model:
             ("kill_command", process),
             *[("subagent", {"prompt": token})] * world.delegation,
         ]
+        child = rng.choice(sorted(world.referee.book(_asker.get()).assigned.ever) or ["none"])
+        special = {
+            "aside": {"prompt": token},
+            "message_subagent": {"id": child, "text": token},
+            "stop_subagent": {"id": child},
+        }
         for name, weight in world.appetites.items():
-            arguments = {"reason" if name.startswith("handoff") else "token": token}
+            arguments = special.get(name) or {
+                "reason" if name.startswith("handoff") else "token": token
+            }
             calls += [(name, arguments)] * weight * (name in offered)
         name, arguments = rng.choice(calls)
         return ToolCall(name=name, arguments=json.dumps(arguments), id=rng.choice(("", "same")))
@@ -128,6 +144,7 @@ TOOLS = [
     external_tool("fetch_soon", "Fetch.", SCHEMA, timeout=2),
     tool(ask_user),
     subagent(),
+    subagent(name="aside", background=True),
     *(each for each in coding_tools() if each.name.endswith("_command")),
 ]
 HANDOFFS = [handoff(name) for name in ("front", "guarded", "wide")]

@@ -21,6 +21,7 @@ EXPECTED = {
     *("compaction.no_room", "compaction.failed", "hook.denied", "approval.not_found"),
     *("limit.session_tokens", "host.out_of_descriptors"),
     *("result.not_pending", "session.quarantined", "retry.not_failed", "model.refused"),
+    "session.busy",
 }
 
 
@@ -201,17 +202,21 @@ class Life:
         self.world.referee.stopped.add(session_id)
         turns = [f[1] for f in self.world.referee.book(session_id).unended() if "turn" in f[0]]
         started = [p for p in self.processes if p.session_id == session_id]
+        assigned = {*self.world.referee.book(session_id).assigned.open}
         if await self.promptly(session.interrupt()):
+            left = self.world.referee.book(session_id).assigned
+            going = assigned & left.open.keys() - left.stopped
+            self.referee.require(not going, f"{going} went on after an interrupt")
             self.world.require_no_orphans(self, started)
             for turn_id in turns:
                 self.referee.synced(session_id, ("turn.ended", turn_id))
 
-    async def clear(self, session_id):
+    async def clear(self, session_id, how=None):
         session = await self.session(session_id)
         self.world.referee.stopped.add(session_id)
         self.world.referee.droppable.update(self.world.sent[session_id])
         self.world.clearing[session_id] += 1  # another host's later prompt may overtake it
-        await self.promptly(self.rng.choice((session.clear_queue, session.abort))())
+        await self.promptly((how or self.rng.choice((session.clear_queue, session.abort)))())
         self.world.clearing[session_id] -= 1
 
     async def cancel(self, session_id):
@@ -304,7 +309,19 @@ class Life:
         session = await self.session(session_id)
         for task in (await self.promptly(session.list_background_tasks(active_only=True)))[:1]:
             await self.promptly(session.stop_background_task(task.id))
-            self.referee.synced(session_id, ("background.ended", task.id))
+            if task.kind == "command":
+                self.referee.synced(session_id, ("background.ended", task.id))
+
+    async def rewind(self, session_id):
+        """A session is seldom idle in a storm, so it is made so first, now and then."""
+        session, book = await self.session(session_id), self.world.referee.book(session_id)
+        if self.world.has_stops and self.rng.random() < 0.7:
+            await self.clear(session_id, session.abort)
+        if book.conversation.points:
+            point = self.rng.choice([*book.conversation.points])
+            rewind = await self.promptly(session.rewind(point))
+            points = self.world.referee.book(session_id).conversation.points
+            self.referee.require(rewind.id in points, "a rewind was answered before it was synced")
 
     async def fork(self, session_id):
         session, name = await self.session(session_id), self.world.name("fork")

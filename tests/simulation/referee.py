@@ -54,13 +54,14 @@ class Referee:
         return book
 
     def tree(self, session_id):
-        """It, and the subagents of its open calls."""
+        """It, and the subagents that work for it."""
         facts = self.book(session_id).facts
         started = (r for (kind, key), r in facts.items() if kind == "subagent.started")
         live = [
             r["payload"] for r in started if ("result", r["payload"]["tool_use_id"]) not in facts
         ]
-        return [session_id, *(each for child in live for each in self.tree(child["session_id"]))]
+        children = [*(child["session_id"] for child in live), *self.book(session_id).assigned.open]
+        return [session_id, *(each for child in children for each in self.tree(child))]
 
     def wrote(self, lacks, data):
         self.authors.update(dict.fromkeys(data.splitlines(), lacks))
@@ -129,6 +130,10 @@ class Referee:
         if call.get("tool_name") == "poison" and not book.parent:
             most = MAX_DEATHS * (book.releases + 1)
             self.require(self._runs[token] <= most, f"{token} kills host after host")
+        if book.parent and session_id in (assigned := self.book(book.parent).assigned).ever:
+            self.require(
+                session_id in assigned.open, f"{token} ran after its subagent had reported"
+            )
         verdict = book.facts.get(("approval.resolved", call_id))
         self.require(not verdict or verdict["payload"]["approved"], f"{token} was denied")
         agents = self._agents_binding(book, token)
@@ -147,7 +152,7 @@ class Referee:
             return agents if parent.parent else agents & parent.agents  # a caller may reset them
         return book.bound_by.get(token, frozenset())
 
-    def requested(self, request):
+    def requested(self, request, session_id):
         self.counts["model requests"] += 1
         messages, awaited, ids = request.messages, [], []
         for message in messages:
@@ -161,11 +166,17 @@ class Referee:
         self.require(len(set(ids)) == len(ids), "two calls have one id")
         said = [m.text for m in messages if isinstance(m, UserMessage) and m.text[:7] == "prompt-"]
         self.require(len(set(said)) == len(said), "a prompt was delivered twice")
+        if request.purpose == "turn" and not (book := self.book(session_id)).is_damaged:
+            sent = [text.split()[0] for text in said]
+            for problem in book.conversation.check(sent, messages[0].text.startswith("[Your note")):
+                self.require(False, f"{session_id}: {problem}")
 
     def audit(self, session_ids, turn_budget=None, session_budget=None):
         """No reply is asked for once a budget is spent, and a turn's total holds its subagents'."""
         for session_id in session_ids:
             turns, total = defaultdict(Counter), 0
+            aside = 0  # spent in the background, maybe since the latest request began
+            overspent = set()  # the background subagents that must be stopped
             for record in self.book(session_id).records.values():
                 kind, payload = record["type"], record["payload"]
                 turn = turns[record["turn_id"]]
@@ -175,7 +186,16 @@ class Referee:
                     self.require(not most or turn["steps"] < most, "a turn went past its budget")
                     most = session_budget and session_budget.tokens
                     self.require(not most or total < most, "a session went past its budget")
-                if kind in ("model.request-completed", "model.request-failed", "subagent.spent"):
+                if kind in ("model.request-completed", "turn.started"):
+                    total, aside = total + aside, 0
+                if kind == "subagent.spent" and record["turn_id"] is None:
+                    aside += tokens
+                    if session_budget and total + aside >= session_budget.tokens:
+                        overspent.add(payload["session_id"])
+                elif kind == "subagent.reported" and payload["session_id"] in overspent:
+                    is_stopped = payload["session_id"] in self.book(session_id).assigned.stopped
+                    self.require(is_stopped, "a background subagent went past the budget")
+                elif kind in ("model.request-completed", "model.request-failed", "subagent.spent"):
                     steps = payload.get("steps", kind == "model.request-completed")
                     turn.update(steps=steps, tokens=tokens)
                     total += tokens
@@ -183,7 +203,7 @@ class Referee:
                     self.require(tokens >= turn["tokens"], "a turn's total leaves something out")
                     self.counts[f"ended as {payload['outcome']}"] += 1
                 elif kind == "session.forked":
-                    total = 0
+                    total = aside = 0
                 elif kind == "log.repaired" and payload["lost_events"]:
                     break
 

@@ -45,6 +45,7 @@ def test_the_guarantees_hold_in_simulation():
     rare += ("subagent.spent", "limit.reached", "ended as limit", "tool.screened")
     rare += ("waits of running work", "firings", "tool.submitted", "tool.resumed", "session.agent")
     rare += ("unloaded waits", "turn.resumed", "clean restarts", "power losses")
+    rare += ("session.rewound", "subagent.reported", "subagent.stopped", "subagent.suspended")
     assert not [name for name in rare if not covered[name]]
 
 

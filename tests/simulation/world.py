@@ -48,12 +48,13 @@ CALLS = {
     Life.set_agent: 0.5,
     Life.release: 0.5,
     Life.retry: 1.5,
+    Life.rewind: 2.5,
 }
 # Those that stop work would hide a host that fails to carry it on, so some runs have none.
 STOPS = (Life.interrupt, Life.close_session, Life.clear, Life.run_and_give_up, Life.cancel)
 BACK_OFFICE = (
     *(Life.prompt, Life.steer, Life.answer, Life.schedule, Life.unschedule, Life.follow),
-    *(Life.interrupt, Life.cancel, Life.close_session, Life.release, Life.read),
+    *(Life.interrupt, Life.cancel, Life.close_session, Life.release, Life.read, Life.rewind),
 )
 APPETITES = (
     "retry",
@@ -132,6 +133,10 @@ class World:
         self.recovery = "all" if not self.has_agents and rng.random() < 0.2 else "agents"
         self.appetites = {name: rng.choice((0, 1, 3)) for name in APPETITES}
         self.appetites |= {"risk": rng.choice((1, 4)), "poison": int(rng.random() < 0.08)}
+        in_background = rng.choice((0, 0, 4, 12))
+        self.appetites |= {"aside": in_background, "message_subagent": in_background // 2}
+        self.appetites["stop_subagent"] = in_background // 4
+        self.has_stops = rng.random() >= 0.3
         self.referee.careful = {"guarded", "front"} if self.permission == "ask" else {"guarded"}
         lackable = ["agent", "tool", *["hook"] * 2 * self.hooked] if self.has_agents else []
         self._lackable = lackable if rng.random() < 0.5 else []
@@ -170,6 +175,7 @@ class World:
             "callboard.host.descriptors.descriptor_limit": lambda: (
                 1_024 if self.calm else self.descriptors
             ),
+            "callboard.actors.turn.model_call.respond": fakes.respond_for_session,
             "callboard.host.wiring.LocalProcesses": fakes.Launcher,
             "callboard.storage.file_store.FileStore._writer": lambda store, _: writer_of(store),
             "callboard.storage.index.transaction": self.disk.transaction,
@@ -201,7 +207,7 @@ class World:
         # Each run leaves out some kinds of step, so that those it has meet more often.
         steps = {step: weight for step, weight in (CALLS | FAULTS).items() if rng.random() < 0.75}
         steps[Life.prompt] = CALLS[Life.prompt]
-        if rng.random() < 0.3:
+        if not self.has_stops:
             steps = {step: weight for step, weight in steps.items() if step not in STOPS}
         for step in rng.choices(list(steps), list(steps.values()), k=STEPS):
             await asyncio.sleep(latency(rng) * 2)
