@@ -104,6 +104,8 @@ def notice(item: Item) -> Text | None:
             return styled(f"◆ {one_line(item.text, 200)}", "magenta")
         case items.Notice(kind="subagent" | "forked" | "agent" | "paused" | "resumed" | "released"):
             return styled(f"◆ {item.text}", "magenta")
+        case items.Notice(kind="rewound"):
+            return styled(f"◆ {item.text}", "magenta")
         case items.Notice(kind="external" | "quarantined"):
             return styled(f"◆ {item.text}", "yellow")
         case items.Question(state="pending", request=asked):

@@ -15,22 +15,33 @@ class Effects:
     calls: dict[str, str] = Factory(dict)  # the tool of each call that has started
     completed: set[str] = Factory(set)  # those that did not fail
     rewinds: list[str] = Factory(list)  # of files
-    subagents: dict[str, str] = Factory(dict)  # the call that started each
+    delegating: set[str] = Factory(set)  # the calls that gave work to a subagent
+    first_prompts: dict[str, str | None] = Factory(dict)  # that each subagent got from those
+    subagents: dict[str, Effects] = Factory(dict)  # since that prompt, once they have been read
     tasks: dict[str, bool] = Factory(dict)  # whether each background task still runs
     _requested: dict[str, str] = Factory(dict)
 
     @classmethod
-    async def of_session(cls, store: LogStore, session_id: str) -> Effects | None:
-        """None if it has been deleted."""
+    async def of_session(
+        cls, store: LogStore, session_id: str, since: str | None = None
+    ) -> Effects:
+        """From the prompt with that id, or else from the start."""
         found = cls()
-        try:
-            async for event in events_of(store, session_id, 0, MAX_SEQ):
+        async for event in events_of(store, session_id, 0, MAX_SEQ):
+            if event.type == "prompt.queued" and event.payload.prompt_id == since:
+                since = None
+            if since is None:
                 found.apply(event.payload)
-        except CallboardError as error:
-            if error.code != "session.not_found":
-                raise
-            return None
         return found
+
+    async def read_subagents(self, store: LogStore) -> None:
+        for child, prompt_id in self.first_prompts.items():
+            try:
+                self.subagents[child] = await self.of_session(store, child, prompt_id)
+                await self.subagents[child].read_subagents(store)
+            except CallboardError as error:
+                if error.code != "session.not_found":  # a fork's go with its source
+                    raise
 
     def apply(self, payload: events.Payload) -> None:
         match payload:
@@ -43,7 +54,11 @@ class Effects:
             case events.ToolCompleted(stop_reason="completed"):
                 self.completed.add(payload.tool_use_id)
             case events.SubagentStarted():
-                self.subagents[payload.session_id] = payload.tool_use_id
+                self.delegating.add(payload.tool_use_id)
+                self.first_prompts.setdefault(payload.session_id, payload.prompt_id)
+            case events.SubagentAssigned():
+                self.delegating.add(payload.tool_use_id)
+                self.first_prompts.setdefault(payload.session_id, payload.tool_use_id)
             case events.SessionRewound(files=True):
                 self.rewinds.append(payload.rewind_id)
             case events.BackgroundStarted(task_id=key):
@@ -53,5 +68,7 @@ class Effects:
 
     def has_step(self, name: str) -> bool:
         """Whether the step of this name, in the session's snapshots, is one of these."""
-        is_own = name in self.calls or name in self.rewinds
-        return is_own or name.partition("/")[0] in self.subagents
+        child, _, rest = name.partition("/")
+        if child in self.subagents:
+            return self.subagents[child].has_step(rest)
+        return name in self.calls or name in self.rewinds or child in self.first_prompts

@@ -20,13 +20,12 @@ from callboard.messages.json_safe import clean
 from callboard.messages.values import Rewind
 from callboard.snapshots import applying, diff, journal, planning
 from callboard.snapshots.planning import Plan
-from callboard.snapshots.recorder import Recorder
 from callboard.snapshots.store import SnapshotError, Store
 
 R = TypeVar("R")
 
 MAX_NOTES = 200
-_HARMLESS = {"read", "glob", "grep", "skill", "ask_user"}
+_HARMLESS = {"read", "glob", "grep", "skill", "ask_user", "list_subagents", "stop_subagent"}
 _EDITS = {"write", "edit"}
 _RECORDED = _EDITS | {"exec_command", "input_command", "kill_command"}
 _MISSING = (
@@ -37,13 +36,6 @@ _MISSING = (
 logger = logging.getLogger("callboard")
 
 
-def recorder_for(config: SessionConfig) -> Recorder | None:
-    settings = config.settings
-    if not (settings.snapshots and settings.needs_folder):
-        return None
-    return Recorder(_store(config), settings.work_dir, config.steps[1], config.host.threads)
-
-
 async def share(source: SessionConfig, fork: Callable[[], Awaitable[SessionConfig]]) -> None:
     """Give a fork the snapshots of the calls in its log. Without them it is still of use."""
     host = source.host
@@ -51,9 +43,9 @@ async def share(source: SessionConfig, fork: Callable[[], Awaitable[SessionConfi
         return
     try:
         target = await fork()
-        if effects := await Effects.of_session(host.store, target.session_id):
-            await host.threads.run(journal.copy, _store(source), _store(target), effects.has_step)
-    except (OSError, SnapshotError) as error:
+        effects = await Effects.of_session(host.store, target.session_id)
+        await host.threads.run(journal.copy, _store(source), _store(target), effects.has_step)
+    except (OSError, SnapshotError, CallboardError) as error:
         logger.warning("A fork of %s is without its snapshots: %s", source.session_id, error)
 
 
@@ -97,6 +89,7 @@ class FileRewinds:
         settings = self._config.settings
         if not settings.snapshots:
             raise _unavailable("this session has snapshots=False")
+        await effects.read_subagents(self._config.host.store)
         steps = [step for step in await self._run(journal.steps_in) if effects.has_step(step.name)]
         names = {step.name for step in steps}
         needed = self._built_in(_RECORDED)
@@ -108,22 +101,27 @@ class FileRewinds:
                 raise _unavailable(_MISSING.format(key))
         top = str(settings.work_dir)
         plan = await self._run(lambda store: planning.plan(store, top, steps))
-        plan.notes[:0] = await self._unrecorded(effects, "", names)
+        plan.notes[:0] = self._unrecorded(effects, "", names)
         return plan
 
-    async def _unrecorded(self, effects: Effects, prefix: str, steps: Collection[str]) -> list[str]:
+    def _unrecorded(self, effects: Effects, prefix: str, steps: Collection[str]) -> list[str]:
         """The calls that no step covers, with those of subagents."""
-        notes: list[str] = []
-        covered = set()
-        for child, call_id in effects.subagents.items():
-            if theirs := await Effects.of_session(self._config.host.store, child):
-                covered.add(call_id)
-                inner = await self._unrecorded(theirs, f"{prefix}{child}/", steps)
-                notes += (f"{note}, of the subagent {child}" for note in inner)
+        notes = []
+        for child in effects.first_prompts:
+            if theirs := effects.subagents.get(child):
+                inner = self._unrecorded(theirs, f"{prefix}{child}/", steps)
+                notes += [f"{note}, of the subagent {child}" for note in inner]
+            else:
+                notes.append(f"any function calls of the subagent {child}, whose log is gone")
         harmless, edits = self._built_in(_HARMLESS), self._built_in(_EDITS)
         for key, name in effects.calls.items():
             was_refused = name in edits and key not in effects.completed
-            if not (prefix + key in steps or key in covered or name in harmless or was_refused):
+            if not (
+                prefix + key in steps
+                or key in effects.delegating
+                or name in harmless
+                or was_refused
+            ):
                 notes.append(_call(name, key))
         for key, runs in effects.tasks.items():
             notes.append(

@@ -17,7 +17,7 @@ from callboard.actors.guardian import Find, GetSessions, GuardianMessage, Open
 from callboard.actors.mailbox import Address, to_completion
 from callboard.actors.ports import IndexedStore, Listing, Page, UsageQuery
 from callboard.actors.session.messages import Found, Opened, Peek, Purpose, Wake
-from callboard.host import billing, children, file_rewinds, forking, loader
+from callboard.host import billing, children, forking, loader
 from callboard.host.config import SessionConfig
 from callboard.host.deleting import Deletion, MayDelete
 from callboard.host.fitness import BLOCKED
@@ -143,13 +143,16 @@ class Registry:
             self.host.capacity.free_slot()
         load = partial(loader.resume, evolve(config, is_fork=True), Purpose.USE, cut)
         fork = await self._open(config, load, Purpose.USE)
-        await file_rewinds.share(theirs, fork.config)
+        if theirs.settings.snapshots:
+            from callboard.host import file_rewinds  # few sessions need it
+
+            await file_rewinds.share(theirs, fork.config)
         return fork
 
     async def open_child(
-        self, parent: OpenSession, given: Mapping[str, Any], session_id: str, *, may_create: bool
+        self, parent: OpenSession, child: SessionConfig, *, may_create: bool
     ) -> OpenSession:
-        return await children.open_child(self, parent, given, session_id, may_create=may_create)
+        return await children.open_child(self, parent, child, may_create=may_create)
 
     async def parent_of(self, config: SessionConfig) -> OpenSession:
         assert config.parents_call

@@ -63,7 +63,8 @@ class Scan:
         gone = (sign for path, (sign, _) in earlier.watched.items() if path not in self.watched)
         moved = {sign[:3] for sign in gone if isinstance(sign, tuple)}
         changes = {}
-        for path in {path for path, _ in earlier.kept.items() ^ self.kept.items()}:
+        differing = [path for path, state in self.kept.items() if earlier.kept.get(path) != state]
+        for path in (*differing, *(earlier.kept.keys() - self.kept.keys())):
             if path not in earlier.kept and self._stamps.get(path, ())[:3] in moved:
                 notes[path] = "moved from a path that is not kept"  # so it is the only copy
             elif not any(each in skipped for each in (path, *folder.parents(path))):

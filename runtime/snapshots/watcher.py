@@ -7,6 +7,7 @@ line, or the end of its input, says that the command is over.
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -25,6 +26,7 @@ _KILLING_TIME = 0.2  # seconds that the watchdog gets, to kill the commands of a
 
 
 def main() -> None:
+    gc.disable()  # it makes no cycles, and the collector would go over each path many times
     orders = json.loads(sys.stdin.readline())
     store, top, hidden = Store(orders["store"]), orders["folder"], set(orders["hidden"])
     with store.locked():
@@ -49,6 +51,7 @@ def main() -> None:
             store.append(mark=mark, changes=changes, notes=notes)
         except Exception as error:
             store.append(mark=mark, error=why(error))
+    os._exit(0)  # the call waits for this, and would else wait for all the paths to be freed
 
 
 @contextmanager

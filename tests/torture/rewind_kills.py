@@ -3,8 +3,8 @@
 python -m tests.torture.rewind_kills [KILLS]
 
 One turn turns a folder from BEFORE into AFTER. Each host then undoes the latest rewind, which flips
-the folder, and is killed at a random point. At once each file must be whole. After the next load
-the folder must be exactly the side that the log names.
+the folder, until it is killed: at a random point, or in every other round once files are changing.
+At once each file must be whole. After the next load the folder must be the side that the log names.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from callboard import Harness, coding_tools
@@ -62,8 +63,9 @@ async def torture(folder, kills):
         )
         try:
             await asyncio.sleep(float(await host.stdout.readline()) * random.random())
-            while number % 2 and tree(work) in (before, after):  # noqa: ASYNC110
-                await asyncio.sleep(0)
+            with suppress(OSError):  # a file has gone while it was read
+                while number % 2 and tree(work) in (before, after):  # noqa: ASYNC110
+                    await asyncio.sleep(0)
         finally:
             host.kill()
             await host.wait()

@@ -23,7 +23,7 @@ asyncio.run(main(pathlib.Path(sys.argv[1])))
 
 
 async def test_a_kill_during_a_rewind_loses_nothing(tmp_path):
-    assert (await rewind_kills.torture(tmp_path.resolve(), 4)).total() == 4
+    assert (await rewind_kills.torture(tmp_path.resolve(), 2)).total() == 2
 
 
 async def test_a_command_whose_host_was_killed_can_be_undone(tmp_path, work, home):

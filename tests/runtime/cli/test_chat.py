@@ -63,6 +63,20 @@ async def test_a_reply_streams_as_markdown_into_the_scrollback_once(chat):
     assert "Small talk" in (await callboard("sessions")).out
 
 
+async def test_undo_shows_the_diff_and_asks(chat, work):
+    (work / "f").write_text("mine\n")
+    flags = "--session=s", "--permission=allow"
+    async with chat(runs("echo theirs > f"), "Changed.", flags=flags) as terminal:
+        terminal.type("go\r")
+        await terminal.shows("Changed.", IDLE)
+        terminal.type("/undo\r")
+        await terminal.shows("-theirs", "+mine", "Undo the last turn?", "Enter answers")
+        terminal.type("y\r")
+        await terminal.shows("Files restored: 1.")
+        await leave(terminal)
+    assert (work / "f").read_text() == "mine\n"
+
+
 async def test_typing_during_a_turn_steers_or_queues_and_esc_interrupts(chat, server):
     async with chat(Say("Thinking aloud", hang=True), "Followed up.") as terminal:
         terminal.type("go\r")

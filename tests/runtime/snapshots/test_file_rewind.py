@@ -1,3 +1,4 @@
+import asyncio
 import stat
 from functools import partial
 
@@ -5,7 +6,7 @@ import pytest
 
 from callboard import coding_tools, subagent
 from callboard.postgres import PostgresStore
-from callboard.testing import call
+from callboard.testing import ScriptedModel, call
 from tests.support import appears, cut_log_after, echo, fails, log_of, logged, payloads
 from tests.support.folders import Puppet, last_turn, run, shell, tree
 
@@ -176,6 +177,28 @@ async def test_a_subagents_changes_go_with_its_call_also_in_a_fork(start, work, 
     assert not (home / "sessions/s").exists()
     assert (await fork.rewind(point, files=True)).restored == ("f",)
     assert tree(work) == {}
+
+
+async def test_a_background_subagent_is_undone_from_the_message_that_it_got(host, work):
+    worker = ScriptedModel(write("a"), "Did.", write("b"), "Did.")
+    tools = [*coding_tools(), subagent(model=worker, background=True)]
+    harness = await host(model := Puppet(), tools=tools)
+    session = await harness.create_session(id="s", work_dir=work)
+
+    async def settled(prompts):
+        await logged(harness, "s", "prompt.delivered", prompts)
+        while (await session.status()).state != "idle":  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    await model.turn(session, call("subagent", prompt="Do."))
+    [report] = payloads(await logged(harness, "s", "subagent.reported"), "subagent.reported")
+    await settled(2)
+    before = len(await session.history())
+    await model.turn(session, call("message_subagent", id=report.session_id, text="More."))
+    await settled(4)
+    point = next(event.turn_id for event in await session.history(after=before) if event.turn_id)
+    rewind = await session.rewind(point, files=True)
+    assert (rewind.restored, rewind.not_undone, list(tree(work))) == (("b",), (), ["a"])
 
 
 async def test_an_interrupted_command_is_undone_and_a_background_one_is_listed(start, work, model):
