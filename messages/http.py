@@ -26,6 +26,7 @@ class PromptOutcome:
     usage: Usage
     cost: float
     error: ErrorInfo | None
+    turn_id: str | None = None
 
     @classmethod
     def of(cls, outcome: Outcome) -> PromptOutcome:

@@ -185,6 +185,7 @@ class Outcome(Generic[Output]):
     usage: Usage = Usage()
     cost: float = 0.0
     error: CallboardError | None = field(default=None, eq=False)
+    turn_id: str | None = field(default=None, eq=False)  # for `rewind` and `fork`
 
 
 @frozen(kw_only=True)

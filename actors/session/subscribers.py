@@ -131,7 +131,7 @@ class Subscribers:
                 if isinstance(payload, SETTLING):
                     self._block, self._first_delta = [], None
                 if isinstance(payload, ENDINGS):
-                    self.settle(payload)
+                    self.settle(event)
 
     def ending_to_fetch(self, prompt_id: str, state: SessionState) -> Page | None:
         """Where the prompt ended, if it has. Whoever awaits an unknown one is told so."""
@@ -146,10 +146,10 @@ class Subscribers:
         if isinstance(fetched, BaseException):
             self.fail_waiters(prompt_id, fetched)
         else:
-            self.settle(fetched[0].payload)
+            self.settle(fetched[0])
 
-    def settle(self, ending: events.TurnEnded | events.PromptDropped) -> None:
-        if isinstance(ending, events.PromptDropped):
+    def settle(self, event: Event) -> None:
+        if isinstance(ending := event.payload, events.PromptDropped):
             self.prompts.pop(ending.prompt_id, None)
             for waiter in self._waiting.pop(ending.prompt_id, ()):
                 waiter.tell(Outcome(kind="dropped"))
@@ -165,6 +165,7 @@ class Subscribers:
                     usage=ending.usage,
                     cost=ending.cost,
                     error=error,
+                    turn_id=event.turn_id,
                 )
                 waiter.tell(outcome)
 

@@ -10,13 +10,16 @@ from unittest.mock import patch
 from attrs import evolve, frozen
 
 from callboard.actors.process.process_table import ProcessTable
+from callboard.actors.session.background import Background
 from callboard.actors.session.messages import Staying
 from callboard.actors.session.prompt_queue import PromptQueue
 from callboard.actors.session.session import Session
 from callboard.actors.state.calls import Call
 from callboard.actors.state.schedules import Schedules
 from callboard.actors.state.session_state import SessionState
+from callboard.actors.state.transcript import Transcript
 from callboard.actors.state.turn_state import TurnState
+from callboard.actors.turn.assignments import Assignments
 from callboard.actors.turn.messages import RunCalls, Streamed
 from callboard.actors.turn.turn_kernel import TurnKernel
 from callboard.host.stored import StoredSession
@@ -24,6 +27,7 @@ from callboard.host.wiring import Wiring
 from callboard.messages.commands import Acknowledge, Discard, DropQueued, Release
 from callboard.messages.events import (
     Answered,
+    SessionRewound,
     SubagentSpent,
     ToolCancelled,
     ToolSubmitted,
@@ -182,6 +186,33 @@ def a_wake_fires_what_is_nearly_due(firings, schedules, queued, now, least_inter
 @bug(Wiring, "_passed_on", "wider permission")
 def a_handoff_sheds_what_bound_the_session(passed_on, wiring, name, in_log, by_model):
     return passed_on(name, in_log, False)
+
+
+@bug(Transcript, "apply", "which was rewound")
+def a_rewind_leaves_the_model_its_messages(apply, transcript, payload):
+    if not isinstance(payload, SessionRewound):
+        apply(payload)
+
+
+@bug(Transcript, "apply", "the model has lost")
+def a_rewind_brings_nothing_back(apply, transcript, payload):
+    apply(evolve(payload, restored=()) if isinstance(payload, SessionRewound) else payload)
+
+
+@bug(Background, "begin", "hung")
+def a_background_subagent_is_forgotten_at_a_restart(begin, background):
+    for child in background._state.subagents.at_work.values():
+        child.is_suspended = True
+
+
+@bug(Assignments, "interrupt", "went on after an interrupt")
+def an_interrupt_spares_background_subagents(interrupt, assignments, message):
+    return False
+
+
+@bug(Assignments, "stop_overspent", "went past the budget")
+def a_background_subagent_has_no_budget(stop_overspent, assignments, settings):
+    pass
 
 
 def _without(kind, repairs):

@@ -152,7 +152,7 @@ class Referee:
             return agents if parent.parent else agents & parent.agents  # a caller may reset them
         return book.bound_by.get(token, frozenset())
 
-    def requested(self, request, session_id):
+    def requested(self, request, session_id=None):
         self.counts["model requests"] += 1
         messages, awaited, ids = request.messages, [], []
         for message in messages:
@@ -166,9 +166,10 @@ class Referee:
         self.require(len(set(ids)) == len(ids), "two calls have one id")
         said = [m.text for m in messages if isinstance(m, UserMessage) and m.text[:7] == "prompt-"]
         self.require(len(set(said)) == len(said), "a prompt was delivered twice")
-        if request.purpose == "turn" and not (book := self.book(session_id)).is_damaged:
+        if session_id and request.purpose == "turn" and not self.book(session_id).is_damaged:
             sent = [text.split()[0] for text in said]
-            for problem in book.conversation.check(sent, messages[0].text.startswith("[Your note")):
+            is_summarised = messages[0].text.startswith("[Your note")
+            for problem in self.book(session_id).conversation.check(sent, is_summarised):
                 self.require(False, f"{session_id}: {problem}")
 
     def audit(self, session_ids, turn_budget=None, session_budget=None):

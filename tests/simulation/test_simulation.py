@@ -86,8 +86,3 @@ def test_a_seed_replays_the_same_run_in_another_process():
     assert first == replay("2")
     assert simulate(7).digest.hexdigest() in first.decode()
     assert simulate(8).digest.hexdigest() not in first.decode()
-
-
-@pytest.mark.parametrize("seed", [83_738, 88_684, 89_775])
-def test_a_close_through_another_host_strands_no_later_prompt(seed):
-    assert simulate(seed).problems == []

@@ -13,9 +13,7 @@ async def turn_ids(session):
 
 
 async def talk(session, *texts):
-    for text in texts:
-        await session.run(text)
-    return await turn_ids(session)
+    return [(await session.run(text)).turn_id for text in texts]
 
 
 async def test_an_edited_message_replaces_its_turn_and_the_later_ones(host):
@@ -69,8 +67,9 @@ async def test_a_rewind_goes_back_across_a_compaction_and_can_be_undone(host, re
 async def test_spending_and_used_ids_do_not_go_back(host):
     model = ScriptedModel(default=Reply("Ok.", usage=Usage(output_tokens=6)))
     session = await (await host(model)).create_session(session_budget=Budget(tokens=10))
-    await session.run("one", prompt_id="p")
-    await session.rewind((await talk(session, "two"))[0])
+    first = await session.run("one", prompt_id="p")
+    await session.run("two")
+    await session.rewind(first.turn_id)
     assert (await session.status()).usage.output_tokens == 12
     assert (await session.prompt("one", prompt_id="p")).duplicate
     assert (await session.run("again")).kind == "limit"

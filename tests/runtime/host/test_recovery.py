@@ -1,6 +1,7 @@
 """Work goes on after a restart with nobody asking, and only on a host that is fit for it."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from callboard import Agent, Harness, ToolContext, subagent, tool
 from callboard.hooks import Deny, Hook
 from callboard.model import ModelInfo
+from callboard.settings.agents import Agents
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import (
     echo,
@@ -88,6 +90,40 @@ async def test_a_resume_counts_even_while_a_back_office_has_the_parked_session(s
         await theirs.close()
         await until(events, "turn.ended")
     assert (await session.outcome("3")).kind == "done"
+
+
+async def test_a_prompt_that_a_back_office_sends_again_undoes_a_close_between_owners(start):
+    await leave_work(start)
+    office = await start()
+    await office._registry.close_session("s")
+    assert (await (await office.resume_session("s")).prompt("3", prompt_id="3")).duplicate
+    await office.close()
+    await logged(await start(ScriptedModel(default="ok"), agents=[A]), "s", "turn.ended", 3)
+
+
+async def test_set_agent_outwaits_a_back_office_that_has_a_quarantined_session(
+    host, home, monkeypatch
+):
+    def noting(agents, name, *why):
+        if name not in agents.by_name:
+            refused.set()
+        return require(agents, name, *why)
+
+    refused, require = asyncio.Event(), Agents.require
+    monkeypatch.setattr(Agents, "require", noting)
+    monkeypatch.setattr("callboard.actors.session.supervisor.BLOCKED_FOR", 600)
+    await leave_work(host, recovery="off")
+    last = json.loads(log_of(home).read_text().splitlines()[-1])
+    verdict = {"seq": last["seq"] + 1, "type": "session.quarantined", "payload": {"reason": "."}}
+    log_of(home).write_text(log_of(home).read_text() + json.dumps(last | verdict) + "\n")
+    theirs = await (await host()).resume_session("s")
+    session = await (await host(ScriptedModel(), agents=[A, Agent("b")])).resume_session("s")
+    setting = asyncio.create_task(session.set_agent("b"))
+    await refused.wait()
+    await theirs.set_name("Behind the refusal")
+    await theirs.close()
+    await setting
+    assert (await session.status()).agent == "b"
 
 
 async def test_a_queue_that_a_caller_closed_stays_parked(start):
