@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from callboard.host.config import SessionConfig
+from callboard.mcp.asking import Caller
 from callboard.mcp.prompts import PREFIX
 from callboard.messages import requests
 from callboard.messages.checks import checked_prompt
@@ -83,7 +84,8 @@ async def _prompt(config: SessionConfig, name: str, argument: str) -> str:
     async with _connections(config) as connections:
         for connection in connections:
             if prompt := connection.prompts.get(name):
-                expansion = await connection.expand(prompt, argument, config.session_id)
+                caller = Caller(config.session_id, config.created_at)
+                expansion = await connection.expand(prompt, argument, caller)
                 return checked_prompt(expansion, config.settings.limits.max_prompt_chars)
         raise _unknown(name, _of_servers(connections) or BUILT_IN, ())
 

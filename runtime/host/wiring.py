@@ -51,7 +51,7 @@ logger = logging.getLogger("callboard")
 class Wiring:
     config: SessionConfig
     _guidance: Guidance
-    _served: Sequence[dict[str, Tool]]  # MCP servers' tools, which change in place
+    _served: Sequence[Mapping[str, Tool]]  # MCP servers' tools, which change in place
     _lease: Lease | None
     _attachment: Attachment
 
@@ -69,7 +69,7 @@ class Wiring:
         guidance = guidance or await config.read_guidance()
         for problem in guidance.problems:
             logger.warning("%s", problem)
-        served: Sequence[dict[str, Tool]] = ()
+        served: Sequence[Mapping[str, Tool]] = ()
         if servers := await config.servers():
             folder, for_tenant = config.settings.work_dir, config.settings.for_tenant
             servers = await config.host.mcp.in_folder(servers, folder, for_tenant)
@@ -89,6 +89,7 @@ class Wiring:
         session_id, tools = config.session_id, self.tools()
         workspace = AskingWorkspace(
             session_id=session_id,
+            created_at=config.created_at,
             ask=partial(_ask, weakref.ref(opened), self.limits),
             work_dir=settings.work_dir,
             output_dir=config.output_dir,
@@ -199,7 +200,8 @@ class Wiring:
         tools = {} if self.config.settings.is_damaged else self.config.settings.tools
         if self._guidance.offered:
             tools = {skill_tool().name: skill_tool(), **tools}
-        return ChainMap(dict(tools), *self._served) if self._served else tools
+        served: Any = self._served  # a ChainMap writes only to its first map
+        return ChainMap(dict(tools), *served) if served else tools
 
     def _system(self, tools: Mapping[str, Tool]) -> str:
         settings, system = self.config.settings, self.config.settings.instructions

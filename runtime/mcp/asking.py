@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from attrs import define, frozen
+from attrs import Factory, define, frozen
 
 from callboard.tools.context import Workspace
 
@@ -18,6 +18,7 @@ AskForCall = Callable[[str, str, Sequence[str]], Awaitable[str | None]]  # first
 @define(kw_only=True, slots=False)
 class AskingWorkspace(Workspace):
     session_id: str
+    created_at: float | None
     ask: AskForCall
 
 
@@ -26,4 +27,30 @@ class Caller:
     """On whose behalf a request is sent."""
 
     session: str
+    created_at: float | None  # tells the session from a later one with the same id
     ask: Ask | None = None  # None outside a turn
+
+
+@define
+class Users:
+    """Who has used a connection, and so who may have caused a question that names no call.
+
+    A server can ask at any time after a call, so no user is ever forgotten.
+    """
+
+    asks_blindly: bool = False  # the server is known to ask such questions
+    refusals: int = 0
+    _first_two: set[tuple[str, float | None]] = Factory(set)
+
+    @property
+    def are_several(self) -> bool:
+        return len(self._first_two) > 1
+
+    def admit(self, caller: Caller) -> bool:
+        """Count the caller in. Return False instead, if it needs a connection of its own."""
+        user = caller.session, caller.created_at
+        if self.asks_blindly and self._first_two - {user}:
+            return False
+        if not self.are_several:
+            self._first_two.add(user)
+        return True

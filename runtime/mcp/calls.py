@@ -2,15 +2,13 @@
 
 The newer protocol puts a question in its request's result, and streamable HTTP in its response. The
 `mcp` package then calls back in that request's context. Otherwise a question does not say whose it
-is, so it is asked only if all the calls that may have asked it are one session's. Those are the
-calls in flight, and for `callSeconds` each call that the server may still be working on: one that
-was given up, or that left a question without its answer.
+is, and may come from a call that ended long ago. So it is asked only if the connection has only
+ever served one session. From then on, other sessions get connections of their own.
 """
 
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -20,12 +18,13 @@ from attrs import Factory, define
 from mcp import types
 
 from callboard.mcp import forms
-from callboard.mcp.asking import Caller
+from callboard.mcp.asking import Caller, Users
 from callboard.mcp.config import Server
 
-_UNKNOWN_ASKER = (
-    "Several sessions were using this connection, and the question did not say whose it was, so "
-    "nobody was asked. Try again later, or give the server perSession."
+UNKNOWN_ASKER = (
+    "The server asked a question on a connection that several sessions had used, and did not say "
+    "whose it was, so nobody was asked. Each session now has a connection of its own. If this call "
+    "needed the user's answer, make it again."
 )
 
 
@@ -33,7 +32,6 @@ _UNKNOWN_ASKER = (
 class _Call:
     caller: Caller
     clock: asyncio.Timeout
-    may_go_on: bool = False  # on the server, after it has ended here
     questions: set[anyio.CancelScope] = Factory(set)  # those that its user has before them
     pauses: int = 0  # of its clock, for the questions that may be its own
 
@@ -42,11 +40,11 @@ _current: ContextVar[_Call | None] = ContextVar("mcp_call", default=None)
 
 
 class Calls:
-    def __init__(self, name: str, server: Server) -> None:
+    def __init__(self, name: str, server: Server, users: Users) -> None:
         self._name = name
         self._server = server
         self._running: dict[_Call, None] = {}  # in order
-        self._lingering: dict[str, float] = {}  # by session: until when an ended call may ask
+        self._users = users
 
     def __len__(self) -> int:
         return len(self._running)
@@ -60,14 +58,9 @@ class Calls:
             token = _current.set(call)
             try:
                 yield
-            except asyncio.CancelledError:
-                call.may_go_on = True
-                raise
             finally:
                 _current.reset(token)
                 del self._running[call]
-                if call.may_go_on or call.pauses:
-                    self._linger(caller.session)
                 for question in call.questions:
                     question.cancel()
 
@@ -76,11 +69,11 @@ class Calls:
     ) -> types.ElicitResult | types.ErrorData:
         own = _current.get()
         calls = [own] if own else list(self._running)
-        sessions = {call.caller.session for call in calls}
-        if not own and calls and len(sessions | self._still_lingering().keys()) > 1:
-            for call in calls:
-                call.may_go_on = True  # the server may follow the refusal with another question
-            return types.ErrorData(code=types.INVALID_REQUEST, message=_UNKNOWN_ASKER)
+        if not own:
+            self._users.asks_blindly = True
+            if self._users.are_several:
+                self._users.refusals += 1
+                return types.ErrorData(code=types.INVALID_REQUEST, message=UNKNOWN_ASKER)
         for call in sorted(calls, key=lambda call: len(call.questions)):
             if call in self._running and call.caller.ask:  # if it ends, another was the asker
                 with anyio.CancelScope() as question, self._asking(call, calls, question):
@@ -105,11 +98,3 @@ class Calls:
             call.pauses += change
             if call in self._running and not call.clock.expired():
                 call.clock.reschedule(None if call.pauses else deadline)
-
-    def _linger(self, session: str) -> None:
-        until = time.monotonic() + self._server.call_seconds
-        self._lingering = self._still_lingering() | {session: until}
-
-    def _still_lingering(self) -> dict[str, float]:
-        now = time.monotonic()
-        return {session: until for session, until in self._lingering.items() if until > now}

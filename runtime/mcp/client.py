@@ -14,7 +14,7 @@ from mcp.client import Transport
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 
 from callboard.mcp import http, listing
-from callboard.mcp.asking import Caller
+from callboard.mcp.asking import Caller, Users
 from callboard.mcp.calls import Calls
 from callboard.mcp.changes import Changes
 from callboard.mcp.config import Server
@@ -37,7 +37,12 @@ class McpClient:
     """It connects once. An McpConnection makes a new one for each attempt."""
 
     def __init__(
-        self, name: str, server: Server, watchdog: Watchdog, logins: http.Logins | None
+        self,
+        name: str,
+        server: Server,
+        watchdog: Watchdog,
+        logins: http.Logins | None,
+        users: Users,
     ) -> None:
         self._name = name
         self._server = server
@@ -47,7 +52,8 @@ class McpClient:
         self._program: Program | None = None
         self._closing = asyncio.Event()
         self._endpoint = http.Endpoint(server, MAX_MESSAGE_BYTES, logins, self._closing.set)
-        self._calls = Calls(name, server)
+        self._calls = Calls(name, server, users)
+        self._users = users
         self._changes = Changes()
         self._closes_when_idle = False
 
@@ -146,6 +152,9 @@ class McpClient:
         )
         async with client, anyio.create_task_group() as group:
             first = await listing.of(client, self._server)
+            has_one_stream = bool(self._program) or mode == "legacy"
+            if has_one_stream and client.protocol_version < "2026" and _speaks_of_asking(first):
+                self._users.asks_blindly = True
             self._client = client
             self._scope.deadline = math.inf
             on_listing(first)
@@ -173,3 +182,8 @@ class McpClient:
         if isinstance(error, http.Unauthorized | AuthorizationRequiredError):
             text += f". To sign in, run `callboard mcp login {shlex.quote(self._name)}`"
         return text
+
+
+def _speaks_of_asking(offered: Listing) -> bool:
+    """No server declares that it asks. Where one says so in words, no question need be refused."""
+    return any("elicit" in f"{tool.name} {tool.description}".lower() for tool in offered.tools)

@@ -5,6 +5,9 @@
 
 Each call asks it for the client. After a call has failed, the next waits until the server has
 listed its tools again: through the same client if it answers there, or else through a new one.
+
+Once a server is known to ask questions that name no call, a session whose questions could be taken
+for another's is served by a connection of its own, from its next call until it is unloaded.
 """
 
 from __future__ import annotations
@@ -21,9 +24,10 @@ from attrs import frozen
 from mcp.shared.dispatcher import ProgressFnT
 
 from callboard.actors.backoff import backoff
-from callboard.actors.mailbox import Actor, Address, Dispatcher, Nobody, logger
+from callboard.actors.mailbox import Actor, Dispatcher, Nobody, logger
 from callboard.mcp import resources
-from callboard.mcp.asking import AskingWorkspace, Caller
+from callboard.mcp.asking import AskingWorkspace, Caller, Users
+from callboard.mcp.calls import UNKNOWN_ASKER
 from callboard.mcp.client import McpClient, NotSent
 from callboard.mcp.config import Server
 from callboard.mcp.http import Logins
@@ -98,10 +102,14 @@ class McpConnection(Actor[ConnectionMessage]):
         server: Server,
         watchdog: Watchdog,
         logins: Logins | None,
+        another: Callable[[], McpConnection],
     ) -> None:
         super().__init__(dispatcher, Nobody())
         self.tools: dict[str, Tool] = {}  # sessions read it; it outlasts an outage
         self.prompts: dict[str, Prompt] = {}  # by their commands
+        self.apart: dict[str, McpConnection] = {}  # by session; the Hub closes them
+        self._another = another
+        self._users = Users()
         self._logins = logins
         self._name = name
         self._server = server
@@ -158,15 +166,15 @@ class McpConnection(Actor[ConnectionMessage]):
             text = f"The connection to MCP server {self._name} is closed."
             self.stop(CallboardError("mcp.unavailable", text))
 
-    async def expand(self, prompt: Prompt, text: str, session: str) -> str:
-        """This runs in the caller's task, and so does `is_up`."""
+    async def expand(self, prompt: Prompt, text: str, caller: Caller) -> str:
+        """This runs in the caller's task, as do the other coroutines here."""
         arguments = prompt.arguments(text)
 
         def get(client: mcp.Client) -> Awaitable[mcp.types.GetPromptResult]:
             return client.get_prompt(prompt.name, arguments)
 
         try:
-            return expansion_of(await _request(self.address, get, Caller(session)))
+            return expansion_of(await self.request(get, caller))
         except ToolError as error:
             why = str(error).removesuffix(" It may have run.")
             raise CallboardError("mcp.unavailable", why) from None
@@ -177,6 +185,46 @@ class McpConnection(Actor[ConnectionMessage]):
             return bool(await self.address.ask(_GetClient))
         except CallboardError:
             return False
+
+    async def _call(
+        self, operation: Operation, arguments: JsonObject, context: CallContext
+    ) -> mcp.types.CallToolResult:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            count = f"{progress:g}" if total is None else f"{progress:g}/{total:g}"
+            context.progress(f"{message or count}\n")
+
+        async def send(client: mcp.Client) -> mcp.types.CallToolResult:
+            refusals, is_shared = self._users.refusals, caller.session not in self.apart
+            result = await operation(client, arguments, report)
+            if is_shared and self._users.refusals > refusals:
+                result.content.append(mcp.types.TextContent(text=UNKNOWN_ASKER))
+            return result
+
+        workspace = context.workspace
+        assert isinstance(workspace, AskingWorkspace)
+        ask = partial(workspace.ask, context.call_id)
+        caller = Caller(workspace.session_id, workspace.created_at, ask)
+        return await self.request(send, caller)
+
+    async def request(self, send: Callable[[mcp.Client], Awaitable[T]], caller: Caller) -> T:
+        """An interrupt of the caller's task cancels the request."""
+        if caller.session not in self.apart and not self._users.admit(caller):
+            self.apart[caller.session] = self._another()
+        if own := self.apart.get(caller.session):
+            return await own.request(send, caller)
+
+        async def attempt() -> T:
+            client = await self.address.ask(_GetClient)
+            try:
+                return await client.request(send, caller)
+            except BaseException:
+                self.address.tell(_CallFailed(client))
+                raise
+
+        try:
+            return await attempt()
+        except NotSent:
+            return await attempt()
 
     def _make_ready(self) -> None:
         if self._client is None:
@@ -191,7 +239,9 @@ class McpConnection(Actor[ConnectionMessage]):
     def _connect(self) -> None:
         self._phase = Phase.CONNECTING
         self._began = self.dispatcher.loop.time()
-        self._client = client = McpClient(self._name, self._server, self._watchdog, self._logins)
+        self._client = client = McpClient(
+            self._name, self._server, self._watchdog, self._logins, self._users
+        )
         self._clients.add(client)
         running = client.run(lambda listing: self.address.tell(_Listed(client, listing)))
         self.spawn(running, partial(_Ended, client))
@@ -219,7 +269,7 @@ class McpConnection(Actor[ConnectionMessage]):
         offered = resources.tools(self._name) if listing.has_resources else []
         offered = [(spec, run) for spec, run in offered if self._server.allows(spec.name)]
         offered += ((spec, partial(_call_tool, spec.name)) for spec in listing.tools)
-        tools = [ServerTool(self._name, s, partial(_call, self.address, run)) for s, run in offered]
+        tools = [ServerTool(self._name, s, partial(self._call, run)) for s, run in offered]
         self.tools.clear()
         self.tools.update((tool.name, tool) for tool in tools)
         if listing.prompts is not None:
@@ -262,40 +312,3 @@ async def _call_tool(
     name: str, client: mcp.Client, arguments: JsonObject, report: ProgressFnT
 ) -> mcp.types.CallToolResult:
     return await client.call_tool(name, dict(arguments), None, report)
-
-
-async def _call(
-    connection: Address[ConnectionMessage],
-    operation: Operation,
-    arguments: JsonObject,
-    context: CallContext,
-) -> mcp.types.CallToolResult:
-    async def report(progress: float, total: float | None, message: str | None) -> None:
-        count = f"{progress:g}" if total is None else f"{progress:g}/{total:g}"
-        context.progress(f"{message or count}\n")
-
-    workspace = context.workspace
-    assert isinstance(workspace, AskingWorkspace)
-    caller = Caller(workspace.session_id, partial(workspace.ask, context.call_id))
-    return await _request(connection, lambda client: operation(client, arguments, report), caller)
-
-
-async def _request(
-    connection: Address[ConnectionMessage],
-    send: Callable[[mcp.Client], Awaitable[T]],
-    caller: Caller,
-) -> T:
-    """This runs in the caller's own task, so an interrupt cancels the request."""
-
-    async def attempt() -> T:
-        client = await connection.ask(_GetClient)
-        try:
-            return await client.request(send, caller)
-        except BaseException:
-            connection.tell(_CallFailed(client))
-            raise
-
-    try:
-        return await attempt()
-    except NotSent:
-        return await attempt()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -91,7 +92,7 @@ class Hub:
         self, session_id: str, servers: Mapping[str, Server], work_dir: Path
     ) -> AsyncIterator[list[McpConnection]]:
         """A session's connections. Unless it is loaded here, its own end with the block."""
-        passing = _Connections(self)
+        passing = _Connections(self, session_id)
         try:
             yield await self.loaded.get(session_id, passing).ready(servers, work_dir)
         finally:
@@ -103,25 +104,36 @@ class Hub:
                 await closed
         self._open.difference_update(connections)
 
+    def take_apart(self, session_id: str) -> list[McpConnection]:
+        """A session's own connections to shared servers, unless it has loaded again."""
+        if session_id in self.loaded:
+            return []
+        found = (shared.apart.pop(session_id, None) for shared in self._shared.values())
+        return [each for each in found if each]
+
     async def close(self) -> None:
         self._closed = True
         await self.disconnect(list(self._open))
 
     def connection(self, name: str, server: Server, work_dir: Path) -> McpConnection:
+        if server.per_session:
+            return self._connect(name, evolve(server, cwd=str(work_dir / server.cwd)))
+        if name not in self._shared or self._closed:
+            self._shared[name] = self._connect(name, server)
+        return self._shared[name]
+
+    def _connect(self, name: str, server: Server) -> McpConnection:
         from callboard.mcp.connection import McpConnection
         from callboard.mcp.http import Logins
 
         if self._closed:
             raise harness_closed()
-        if server.per_session:
-            server = evolve(server, cwd=str(work_dir / server.cwd))
-        elif name in self._shared:
-            return self._shared[name]
         logins = None if isinstance(server, _OwnServer) else Logins(self._home, self._reads)
+        another = partial(self._connect, name, server)
         # Not the Guardian's dispatcher, whose children are cancelled before resources close.
-        connection = McpConnection(Dispatcher(), name, server, self._watchdog, logins)
+        connection = McpConnection(Dispatcher(), name, server, self._watchdog, logins, another)
         self._open.add(connection)
-        return connection if server.per_session else self._shared.setdefault(name, connection)
+        return connection
 
 
 @define
@@ -129,6 +141,7 @@ class _Connections:
     """Those of one session: its own, and the shared ones."""
 
     _hub: Hub
+    _session_id: str
     _own: list[tuple[str, Server, McpConnection]] = Factory(list)
 
     async def ready(self, servers: Mapping[str, Server], work_dir: Path) -> list[McpConnection]:
@@ -139,7 +152,8 @@ class _Connections:
         return used
 
     async def close(self) -> None:
-        await self._hub.disconnect([connection for *_, connection in self._own])
+        own = [connection for *_, connection in self._own]
+        await self._hub.disconnect(own + self._hub.take_apart(self._session_id))
 
     def _connection(self, name: str, server: Server, work_dir: Path) -> McpConnection:
         for *known, connection in self._own:
@@ -149,6 +163,27 @@ class _Connections:
         if server.per_session:
             self._own.append((name, server, connection))
         return connection
+
+
+@define(eq=False)
+class _Tools(Mapping[str, Tool]):
+    """A server's tools, as the connection that serves one session lists them."""
+
+    _connection: McpConnection
+    _session_id: str
+
+    def _listed(self) -> dict[str, Tool]:
+        own = self._connection.apart.get(self._session_id)
+        return own.tools if own and own.tools else self._connection.tools
+
+    def __getitem__(self, name: str) -> Tool:
+        return self._listed()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed())
+
+    def __len__(self) -> int:
+        return len(self._listed())
 
 
 @define
@@ -162,16 +197,17 @@ class Attachment:
 
     async def tools(
         self, session_id: str, servers: Mapping[str, Server], work_dir: Path
-    ) -> list[dict[str, Tool]]:
+    ) -> list[Mapping[str, Tool]]:
         """Each server's tools. They change in place, as when a server that was down comes up."""
         if not servers:
             return []
         self._session_id, self._connections = (
             session_id,
-            self._connections or _Connections(self._hub),
+            self._connections or _Connections(self._hub, session_id),
         )
         self._hub.loaded[session_id] = self._connections
-        return [each.tools for each in await self._connections.ready(servers, work_dir)]
+        ready = await self._connections.ready(servers, work_dir)
+        return [_Tools(each, session_id) for each in ready]
 
     def append(self, batch: Batch) -> Awaitable[None]:
         return self._log.append(batch)

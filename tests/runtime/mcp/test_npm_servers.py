@@ -45,6 +45,7 @@ async def test_the_everything_servers_tools_resources_and_form_work(connect, mod
     assert "# Everything Server" in read.output
     assert (await model.use(session, "read_resource", uri="demo://none")).stop_reason == "failed"
 
+    session = await session.fork()  # which is not the server's first user
     async with session.stream(model.prompt("trigger-elicitation-request")) as events:
         async for event in events:
             if event.type == "question.asked":

@@ -8,10 +8,10 @@ from mcp import types
 
 from callboard import Limits, subagent
 from callboard.mcp import forms
-from callboard.mcp.asking import Caller
+from callboard.mcp.asking import Caller, Users
 from callboard.mcp.calls import Calls
 from callboard.mcp.config import Server
-from tests.support import greeter, payloads, until
+from tests.support import gone, greeter, payloads, until
 
 NAME = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
@@ -48,51 +48,46 @@ async def test_two_sessions_are_asked_at_once_and_each_its_own_question(wire, pa
         assert (await next_of(of_a, "tool.completed")).output == '"decline"'
 
 
+async def answered(model, session):
+    async with session.stream(model.prompt("ask", form=NAME, message="Who?")) as events:
+        await session.answer_question((await next_of(events, "question.asked")).id, "Al")
+        return (await next_of(events, "tool.completed")).output == '{"name": "Al"}'
+
+
 @pytest.mark.parametrize("wire", ["old-stdio", "sse"])
 async def test_a_question_that_names_no_call_goes_to_the_only_caller(wire, pair, model):
     for session in await pair(wire):
-        async with session.stream(model.prompt("ask", form=NAME, message="Who?")) as events:
-            await session.answer_question((await next_of(events, "question.asked")).id, "Al")
-            assert (await next_of(events, "tool.completed")).output == '{"name": "Al"}'
+        await session.run_command("/mcp__shop__review lamp")
+        await session.run("null")
+        assert await answered(model, session)
 
 
-@pytest.mark.parametrize("ending", ["interrupted", "returned"])
-async def test_no_question_of_a_call_that_has_ended_reaches_another_session(ending, host, model):
+async def test_sessions_share_a_server_until_it_asks_and_then_each_has_its_own(pair, model):
+    a, b = await pair("old-stdio")
+    shared = (await model.who(a))["pid"]
+    assert (await model.who(b))["pid"] == shared
+    assert "make it again" in (await model.use(b, "ask", form=NAME, message="Whose?")).output
+    assert [await answered(model, each) for each in (a, b)] == [True, True]
+    of_a, of_b = [(await model.who(each))["pid"] for each in (a, b)]
+    assert len({shared, of_a, of_b}) == 3
+
+    await model.use(b, "learn")
+    assert ["mcp__shop__learnt" in await model.offered(each) for each in (a, b)] == [False, True]
+    await b.close()
+    await gone(of_b)
+    assert (await model.who(a))["pid"] == of_a
+
+
+@pytest.mark.parametrize("second_id", ["b", "a"])
+async def test_no_question_of_a_call_that_has_ended_reaches_another_session(second_id, host, model):
     args = ["-I", "-S", str(Path(__file__).with_name("careless.py"))]
     entry = {"command": sys.executable, "args": args, "waitSeconds": 60}
-    harness = await host(model, mcp_servers={"shop": entry})
-    a, b = await harness.create_session(), await harness.create_session()
-    if ending == "interrupted":
-        async with a.stream(model.prompt("ask")) as events:
-            await until(events, "question.asked")
-    async with b.stream(model.prompt("wait")) as events:
-        await until(events, "tool.delta")
-        await (a.interrupt() if ending == "interrupted" else model.use(a, "ask_and_return"))
-        async for event in events:
-            assert event.type != "question.asked"
-    assert "did not say whose" in payloads(await b.history(), "tool.completed")[0].output
-
-
-async def test_questions_that_cannot_be_told_apart_go_to_nobody(pair, model):
-    a, b = await pair("old-stdio")
-    prompt = model.prompt("ask", form=NAME, message="Whose?", gate=True)
-    async with a.stream(prompt) as of_a, b.stream(prompt) as of_b:
-        for events in (of_a, of_b):
-            await until(events, "tool.delta")
-        await model.use(await a.fork(), "release")
-        for events in (of_a, of_b):
-            seen = await until(events, "tool.completed")
-            assert not payloads(seen, "question.asked")
-            assert "did not say whose it was" in seen[-1].payload.output
-
-
-async def test_a_call_that_was_given_up_may_still_be_the_asker(pair, model):
-    a, b = await pair("old-stdio")
-    async with a.stream(model.prompt("wait")) as events:
-        await until(events, "tool.delta")
-        await a.interrupt()
-    done = await model.use(b, "ask", form=NAME, message="Whose?")
-    assert "did not say whose it was" in done.output
+    harness = await host(model, mcp_servers={"shop": entry}, limits=Limits(question_timeout=0.05))
+    await model.use(await harness.create_session(id="a"), "order", item="a ring")
+    await harness.delete_session("a")
+    second = await harness.create_session(id=second_id)
+    assert "did not say whose" in (await model.use(second, "look")).output
+    assert not payloads(await second.history(), "question.asked")
 
 
 @pytest.mark.parametrize("wire", ["stdio", "old-stdio"])
@@ -118,13 +113,13 @@ async def test_the_questions_deadline_holds_and_the_calls_does_not(shop, connect
     session = await connect(shop(), limits=Limits(question_timeout=0.05))
     assert (await model.use(session, "ask", form=NAME, message="Who?")).output == '"cancel"'
 
-    calls = Calls("shop", Server(call_seconds=0.01))
+    calls = Calls("shop", Server(call_seconds=0.01), Users())
 
     async def slowly(question, options):
         await asyncio.sleep(0.05)
         return "Al"
 
-    async with calls.running(Caller("s", slowly)):
+    async with calls.running(Caller("s", None, slowly)):
         answer = await calls.elicit(
             None, types.ElicitRequestFormParams(message="", requested_schema=NAME)
         )
