@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Map
 from signal import Signals
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
-from attrs import asdict, frozen
+from attrs import asdict, field, frozen
 
 from callboard.actors.capacity import Share
 from callboard.actors.fallbacks import Choice
@@ -233,14 +233,16 @@ class OpenLog:
     last_seq: int
     repair: Event | None = None  # the `log.repaired` that opening it added
     lease: Lease | None = None
+    has_images: bool = False  # `create` stored `Create.images`; else they follow by `put_image`
 
 
 @frozen(kw_only=True)
 class Create:
-    """A new session, and its first events."""
+    """A new session, and its first events. A store should keep the images in the same step."""
 
     session_id: str
     batch: Batch
+    images: Mapping[str, bytes] = field(factory=dict, repr=False)  # that the events name, by id
 
 
 @frozen(kw_only=True)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from attrs import asdict, evolve
 
-from callboard.actors.ports import Create, OpenLog, Reopen, events_of
+from callboard.actors.mailbox import to_completion
+from callboard.actors.ports import Create, ImageKey, OpenLog, Reopen, events_of
 from callboard.actors.session.messages import Followed, Found, Loaded, Owner, Purpose
 from callboard.actors.session.outbox import Outbox
 from callboard.actors.state.session_state import DAMAGED
@@ -52,11 +53,12 @@ async def create(config: SessionConfig, metadata: JsonObject, history: History |
     stored.missed.add(creation)  # for the Harness's subscribers
     for message in history.messages if history else ():
         stored.fold(outbox.stamp(None, message)[0])
-    first = Create(session_id=stored.id, batch=outbox.take_batch(stored.state.standing()))
+    batch = outbox.take_batch(stored.state.standing())
+    first = Create(session_id=stored.id, batch=batch, images=history.attached if history else {})
     opened, mcp = host.mcp.attach(await _with_a_slot(host, partial(_write, host, first)))
+    if first.images and not opened.has_images:
+        await _keep_or_delete(config, opened, first)
     async with _closing_on_failure(host, opened):
-        if history:
-            await config.keep(history.attached)
         await stored.settle(config)
         wiring = await Wiring.of(stored.config, opened.lease, mcp, guidance)
         return _loaded(stored, opened, Reopened(wiring, None, [], is_orphan=False))
@@ -98,8 +100,15 @@ async def resume(
 async def create_or_resume(
     config: SessionConfig, metadata: JsonObject, history: History | None
 ) -> Found:
+    async def existing() -> Found:
+        found = await resume(config, metadata=metadata)
+        if history and history.attached and isinstance(found, Loaded):
+            async with _closing_on_failure(config.host, found.opened):
+                await _keep_missing(config, history)
+        return found
+
     try:
-        return await resume(config, metadata=metadata)
+        return await existing()
     except CallboardError as error:
         if error.code != "session.not_found":
             raise
@@ -108,7 +117,28 @@ async def create_or_resume(
     except CallboardError as error:
         if error.code != "session.exists":  # else another host was first
             raise
-    return await resume(config, metadata=metadata)
+    return await existing()
+
+
+async def _keep_or_delete(config: SessionConfig, opened: OpenLog, first: Create) -> None:
+    """For a store that does not take the images with the log."""
+    try:
+        async with _closing_on_failure(config.host, opened):
+            await config.keep(first.images)
+    except BaseException:
+        with suppress(CallboardError):
+            await to_completion(config.host.store.delete(first.session_id))
+        raise
+
+
+async def _keep_missing(config: SessionConfig, history: History) -> None:
+    """Finish what a crash cut short on such a store. Only what the log itself names is stored."""
+    store, session_id = config.host.store, config.session_id
+    async for event in events_of(store, session_id, 1, 1 + len(history.messages)):
+        for image_id in history.attached.keys() & events.attachment_ids(event.payload):
+            key = ImageKey(session_id=session_id, image_id=image_id)
+            if await store.get_image(key) is None:
+                await store.put_image(key, history.attached[image_id])
 
 
 async def _first_settings(config: SessionConfig, metadata: JsonObject) -> SessionConfig:

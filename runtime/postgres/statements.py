@@ -11,7 +11,7 @@ _NEW_VALUES = """
 CASE WHEN state IS NOT NULL THEN %(last_seq)s END, state IS NULL
 """
 
-CREATE = f"""
+_CREATE = f"""
 WITH standing AS ({_NEW_STANDING}), made AS (
     INSERT INTO callboard_sessions ({_NEW_COLUMNS}, owner, token)
     SELECT {_NEW_VALUES}, %(owner)s, %(token)s FROM standing
@@ -20,6 +20,12 @@ WITH standing AS ({_NEW_STANDING}), made AS (
     INSERT INTO callboard_events (session, seq, line)
     SELECT key, seq, line FROM made, unnest(%(lines)s::text[]) WITH ORDINALITY AS l (line, seq)
 ), labelled AS ({standings.store_labels("made, standing")})
+"""
+CREATE = f"{_CREATE} SELECT key, last_seq FROM made"
+CREATE_WITH_IMAGES = f"""{_CREATE}, shown AS (
+    INSERT INTO callboard_images
+    SELECT key, id, data FROM made, unnest(%(images)s::text[], %(data)b::bytea[]) AS i (id, data)
+)
 SELECT key, last_seq FROM made
 """
 

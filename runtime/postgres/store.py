@@ -78,8 +78,10 @@ class PostgresStore(LogStore):
         async with self._claiming(session_id, already_exists(session_id)) as claim:
             values = {"owner": claim.host, "token": claim.token, **_new(session_id, batch, batch)}
             claim.standing = batch.standing
-            for claim.key, claim.last_seq in await self._run(statements.CREATE, **values):
-                return OpenLog(log=claim, last_seq=claim.last_seq, lease=claim)
+            statement = statements.CREATE_WITH_IMAGES if create.images else statements.CREATE
+            values |= {"images": list(create.images), "data": list(create.images.values())}
+            for claim.key, claim.last_seq in await self._run(statement, **values):
+                return OpenLog(log=claim, last_seq=claim.last_seq, lease=claim, has_images=True)
             raise already_exists(session_id)
 
     async def open(self, reopen: Reopen, /) -> OpenLog:

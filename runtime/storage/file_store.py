@@ -97,7 +97,7 @@ class FileStore:
         batch, data = create.batch, b"".join(create.batch.lines)
 
         def begin(file: JsonlFile) -> tuple[int, None]:
-            file.begin(data)
+            folder.begin(file, data, create.images, fsync=self._fsync)
             return batch.last_seq, None
 
         first = creation(create.session_id, batch.lines[0])
@@ -151,10 +151,11 @@ class FileStore:
             await self._threads.run(remove)
 
     async def finish_deletions(self) -> None:
-        """Remove what is left of those that a crash cut short."""
+        """Remove what is left of those that a crash cut short, and of creations too."""
         if await self._threads.run(self._root.is_dir):
             with self._translating_errors(""):
                 await self._threads.run(folder.clear_scratch, self._root, self._index)
+                await self._threads.run(folder.clear_unborn, self._root)
 
     async def total_usage(self, query: UsageQuery) -> Spending:
         def add_up() -> Spending:
@@ -253,7 +254,7 @@ class FileStore:
             await to_completion(self._claims.release(claim))
             raise
         self._claims.hold(claim)
-        return OpenLog(log=log, last_seq=last_seq, repair=repair)
+        return OpenLog(log=log, last_seq=last_seq, repair=repair, has_images=bool(new))
 
     def _sync_root(self) -> None:
         """The sessions folder is safe only once the home lists it. A user may have replaced it."""

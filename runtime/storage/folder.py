@@ -7,11 +7,12 @@ import itertools
 import re
 import secrets
 import shutil
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
 from callboard.actors.ports import Copy
-from callboard.messages.errors import already_exists
+from callboard.messages.errors import CallboardError, already_exists
 from callboard.storage import jsonl
 from callboard.storage.index import Claimed, Index
 from callboard.storage.rows import UNFOLDED
@@ -39,6 +40,40 @@ def get_image(folder: Path, image_id: str) -> bytes | None:
     return None
 
 
+def begin(file: jsonl.JsonlFile, data: bytes, images: Mapping[str, bytes], *, fsync: bool) -> None:
+    """The first events make the session, so its images go before them."""
+    file.require_new()
+    _clear_if_unborn(file)
+    try:
+        for image_id, image in images.items():
+            put_image(file.folder, image_id, image, fsync=fsync)
+        file.begin(data)
+    except OSError:
+        _clear_if_unborn(file)
+        raise
+
+
+def clear_unborn(root: Path) -> None:
+    """Remove what a host had stored for a session when it died, before that had any event."""
+    for log in root.glob(f"*/{jsonl.NAME}"):
+        with suppress(FileNotFoundError, CallboardError):  # it has gone, or is being made
+            if not log.stat().st_size and any(map(Path.exists, _early_files(log.parent))):
+                with closing(jsonl.JsonlFile(log.parent, fsync=False)) as file:
+                    _clear_if_unborn(file)
+
+
+def _early_files(folder: Path) -> tuple[Path, Path]:
+    return folder / "images", folder / jsonl.DRAFT
+
+
+def _clear_if_unborn(file: jsonl.JsonlFile) -> None:
+    if not file.size:
+        images, draft = _early_files(file.folder)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(images)
+        draft.unlink(missing_ok=True)
+
+
 def copy(root: Path, copy: Copy, index: Index, *, fsync: bool) -> None:
     """The rename makes the session, so a crash cannot leave half of one."""
     source = root / copy.source
@@ -61,9 +96,9 @@ def copy(root: Path, copy: Copy, index: Index, *, fsync: bool) -> None:
                 shutil.copy(path, draft / "output")
         jsonl.sync_folders(draft, fsync=fsync)
         index.change_folder(lambda: draft.rename(root / copy.target), copy.target)
-    except OSError as error:
+    except Exception as error:
         shutil.rmtree(draft)
-        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+        if isinstance(error, OSError) and error.errno in (errno.ENOTEMPTY, errno.EEXIST):
             raise already_exists(copy.target) from None
         raise
     jsonl.sync_folders(root, fsync=fsync)

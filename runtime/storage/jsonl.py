@@ -21,6 +21,7 @@ from callboard.messages.events import Event, LogRepaired
 from callboard.storage.records import Piece, holds_settings, lines, pieces, records
 
 NAME = "log.jsonl"
+DRAFT = f".{NAME}.tmp"
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY)  # as on an SMB mount
 
 logger = logging.getLogger("callboard")
@@ -75,8 +76,8 @@ class JsonlFile:
         with suppress(OSError):  # if this fails too, the next resume repairs the tail
             os.ftruncate(self._fd, self.size)
 
-    def begin(self, data: bytes) -> None:
-        """Write the first events. A crash may have left a log that has none: take it over."""
+    def require_new(self) -> None:
+        """A crash may have left a log that has no events: take it over."""
         if self.size:
             if next(records(self._lines(), self.folder.name), None):
                 raise already_exists(self.folder.name)
@@ -84,6 +85,9 @@ class JsonlFile:
             sync_folders(self.folder, fsync=self._fsync)
             os.ftruncate(self._fd, 0)
             self.size = 0
+
+    def begin(self, data: bytes) -> None:
+        """Write the first events, after `require_new`."""
         if data.count(b"\n") > 1:  # a crash must not leave a session with half of its history
             self._swap_in([data])
         else:
@@ -157,7 +161,7 @@ class JsonlFile:
 
     def _swap_in(self, chunks: Iterable[bytes]) -> None:
         """Replace the whole log in one step, and keep its lock."""
-        draft = self.folder / f".{NAME}.tmp"
+        draft = self.folder / DRAFT
         draft.unlink(missing_ok=True)
         write_new(draft, chunks, fsync=self._fsync)
         with ExitStack() as undo:

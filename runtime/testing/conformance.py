@@ -172,6 +172,20 @@ class StoreConformance:
             assert [(e.seq, e.payload.text) for e in found] == [(2, "a"), (3, "b"), (4, "z")]
             assert await other.get_image(ImageKey(session_id="t", image_id=_IMAGE)) == b"\0\xff"
 
+    async def test_a_store_that_takes_images_with_a_new_log_gives_them_to_no_other(
+        self, make_store: MakeStore
+    ) -> None:
+        async with _two_stores(make_store) as (store, other):
+            await _stored(store, "old")
+            images = {_IMAGE: b"\0\xff"}
+            taken = evolve(_create("old"), images=images)
+            assert await _code_of(store.create(taken)) == "session.exists"
+            assert await other.get_image(ImageKey(session_id="old", image_id=_IMAGE)) is None
+            opened = await store.create(evolve(_create("new"), images=images))
+            await opened.log.close()
+            kept = await other.get_image(ImageKey(session_id="new", image_id=_IMAGE))
+            assert kept == b"\0\xff" or not opened.has_images
+
     async def test_a_deleted_session_is_wholly_gone(self, make_store: MakeStore) -> None:
         async with _two_stores(make_store) as (store, other):
             await _stored(store, "s", events.TaskCompleted())
