@@ -22,6 +22,7 @@ from callboard.threads.shared_reads import SharedReads
 
 # The package would hide these statuses. It needs the others, to tell a server's protocol.
 _REFUSALS = (401, 403, 429, 502, 503, 504)
+_UNPROXIED = ("all://localhost", "all://127.0.0.1", "all://[::1]")
 _COMPRESSIONS = frozenset(("gzip", "deflate", "br", "zstd"))
 
 
@@ -103,6 +104,7 @@ class Endpoint:
             auth=auth,
             headers=headers,
             verify=prepare(),
+            mounts=dict.fromkeys(_UNPROXIED),
             timeout=None,  # McpClient has the deadlines
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             event_hooks={"response": [inspect]},

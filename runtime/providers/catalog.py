@@ -98,7 +98,7 @@ class Catalog:
         from callboard.providers.http.model import HttpModel
         from callboard.providers.http.transport import HttpPool
 
-        self._transport = self._transport or HttpPool()
+        self._transport = self._transport or HttpPool(self._reads)
         return HttpModel(endpoint, self._credentials, self._transport, self._memory(endpoint))
 
     def _memory(self, endpoint: Endpoint) -> Memory:

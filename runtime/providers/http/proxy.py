@@ -10,7 +10,8 @@ from yarl import URL
 
 from callboard.messages.errors import ModelError
 
-_DEFAULT_PORT = 1080  # curl's, for a proxy that is written with neither a scheme nor a port
+SOCKS = ("socks4", "socks4a", "socks5", "socks5h")
+_DEFAULT_PORT = 1080  # curl's, for SOCKS and for a proxy that is written with no scheme
 
 
 def proxy_for(url: URL) -> URL | None:
@@ -28,12 +29,12 @@ def proxy_for(url: URL) -> URL | None:
     written = proxies[name].strip()
     with suppress(ValueError):
         proxy = URL(written if "://" in written else f"http://{written}")
-        if proxy.scheme in ("http", "https") and proxy.host:
-            has_port = "://" in written or proxy.explicit_port
+        if proxy.scheme in ("http", "https", *SOCKS) and proxy.host:
+            has_port = proxy.explicit_port or ("://" in written and proxy.scheme not in SOCKS)
             return proxy if has_port else proxy.with_port(_DEFAULT_PORT)
     # Not its value, which may hold a password.
     text = (
-        f"{name.upper()}_PROXY must be an http:// or https:// proxy; SOCKS is not supported. "
+        f"{name.upper()}_PROXY must be an http, https, socks4, socks4a, socks5 or socks5h address. "
         f"Change it, or add {host} to NO_PROXY."
     )
     raise ModelError("network", text, retryable=False)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import io
-from collections.abc import Mapping
+import ssl
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from importlib import import_module
 
 import aiohttp
 from yarl import URL
@@ -15,10 +17,11 @@ from callboard.actors.turn.model_call import SILENCE_AHEAD
 from callboard.messages.conversation import ModelReply, ModelRequest, Part, ToolCall
 from callboard.messages.errors import ModelError, describe, harness_closed, out_of_descriptors
 from callboard.messages.values import Usage
-from callboard.providers.http.proxy import proxy_for
+from callboard.providers.http.proxy import SOCKS, proxy_for
 from callboard.providers.http.pump import Pump
 from callboard.providers.protocols import failures, sse
 from callboard.providers.protocols.protocol import Reader
+from callboard.threads.shared_reads import SharedReads
 
 CONNECT_TIMEOUT = 15.0
 MAX_REPLY_BYTES = 128 * 2**20
@@ -101,8 +104,9 @@ class ReplyStream:
 
 
 class HttpPool:
-    def __init__(self) -> None:
-        self._client: aiohttp.ClientSession | None = None
+    def __init__(self, reads: SharedReads) -> None:
+        self._reads = reads
+        self._clients: dict[URL | None, aiohttp.ClientSession] = {}  # by SOCKS proxy
         self._pump = Pump()
         self._closed = False
         self._proxy = lru_cache(maxsize=256)(proxy_for)
@@ -111,8 +115,28 @@ class HttpPool:
         self, url: URL, headers: Mapping[str, str], body: bytes, stream: ReplyStream
     ) -> ModelReply:
         proxy = self._proxy(url)
+        if not (proxy and proxy.scheme in SOCKS):
+            client = self._client(None, _direct)
+            return await self._post(client, proxy, url, headers, body, stream)
+        if proxy not in self._clients:
+            await self._reads.run(import_module, "callboard.providers.http.socks")
+        from callboard.providers.http import socks
+
+        client = self._client(proxy, partial(socks.connector, proxy))
+        with socks.translating_errors(proxy, url):
+            return await self._post(client, None, url, headers, body, stream)
+
+    async def _post(
+        self,
+        client: aiohttp.ClientSession,
+        proxy: URL | None,
+        url: URL,
+        headers: Mapping[str, str],
+        body: bytes,
+        stream: ReplyStream,
+    ) -> ModelReply:
         try:
-            async with self._session().post(
+            async with client.post(
                 url,
                 data=body if len(body) < 2**20 else io.BytesIO(body),  # sent in pieces
                 headers=headers,
@@ -127,9 +151,10 @@ class HttpPool:
         except aiohttp.ClientHttpProxyError as error:  # whose text holds the proxy's password
             assert proxy
             raise _proxy_refusal(proxy, url, error.status) from None
-        except aiohttp.ClientConnectorCertificateError as error:
+        except ssl.SSLCertVerificationError as error:  # through SOCKS, it is not one of aiohttp's
+            why = getattr(error, "certificate_error", error)
             text = (
-                f"The certificate of {url.origin()} is not trusted ({error.certificate_error}). "
+                f"The certificate of {url.origin()} is not trusted ({why}). "
                 "If a proxy or your own authority signed it, set SSL_CERT_FILE."
             )
             raise ModelError("network", text) from error
@@ -146,19 +171,25 @@ class HttpPool:
 
     async def close(self) -> None:
         self._closed = True
-        if self._client:
-            await self._client.close()
+        for client in self._clients.values():
+            await client.close()
 
-    def _session(self) -> aiohttp.ClientSession:
+    def _client(
+        self, socks_proxy: URL | None, connector: Callable[[], aiohttp.BaseConnector]
+    ) -> aiohttp.ClientSession:
         if self._closed:
             raise harness_closed()
-        if self._client is None:
-            self._client = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
+        if socks_proxy not in self._clients:
+            self._clients[socks_proxy] = aiohttp.ClientSession(
+                connector=connector(),
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
-        return self._client
+        return self._clients[socks_proxy]
+
+
+def _direct() -> aiohttp.BaseConnector:
+    return aiohttp.TCPConnector(limit=0)
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> ModelError:

@@ -1,12 +1,14 @@
 import asyncio
 import base64
 import os
+import socket
 
 import pytest
 from yarl import URL
 
 from callboard.providers.http.proxy import proxy_for
 from tests.support import fails
+from tests.support.socks import socks_to
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +24,8 @@ def test_the_variables_are_read_as_curl_reads_them(monkeypatch):
         ("https://a.test", {"ALL_PROXY": "socks5://q.test", "https_proxy": proxy}, proxy),
         ("https://a.test", {"HTTPS_PROXY": "p.test:3128"}, proxy),
         ("https://a.test", {"HTTPS_PROXY": "p.test"}, "http://p.test:1080"),
+        ("https://a.test", {"ALL_PROXY": "SOCKS5H://p.test"}, "socks5h://p.test:1080"),
+        ("http://127.0.0.1:9", {"ALL_PROXY": "socks5://p.test"}, None),
         ("https://a.test", {"HTTP_PROXY": proxy}, None),
         ("http://localhost:9", {"ALL_PROXY": proxy}, None),
         *(
@@ -47,8 +51,8 @@ def test_the_variables_are_read_as_curl_reads_them(monkeypatch):
 
 
 def test_a_proxy_that_cannot_be_used_is_never_skipped(monkeypatch):
-    monkeypatch.setenv("ALL_PROXY", "socks5://me:hunter2@p.test")
-    with fails("model.network", "ALL_PROXY.*SOCKS") as caught:
+    monkeypatch.setenv("ALL_PROXY", "ftp://me:hunter2@p.test")
+    with fails("model.network", "ALL_PROXY must be") as caught:
         proxy_for(URL("https://a.test"))
     assert ("hunter2" in caught.value.message, caught.value.retryable) == (False, False)
 
@@ -83,3 +87,27 @@ async def test_a_proxy_that_refuses_is_named(ask, declare, monkeypatch, scheme):
             await ask("chat/m")
         await closed.wait()
     assert not caught.value.retryable
+
+
+@pytest.fixture
+async def socks(server, declare, monkeypatch):
+    look_up = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest: look_up("127.0.0.1", *rest))
+    declare({"baseUrl": "http://model.test/v1"})
+    async with socks_to(URL(server.url).port) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("scheme", ["socks4", "socks4a", "socks5", "socks5h"])
+async def test_requests_share_a_connection_through_a_socks_proxy(socks, ask, monkeypatch, scheme):
+    monkeypatch.setenv("ALL_PROXY", f"{scheme}://me:p%40ss@{socks.address}")
+    for _ in range(2):
+        assert (await ask("chat/m"))["model"] == "m"
+    assert socks.asked == ["model.test" if scheme[-1] in "ah" else "127.0.0.1"]
+
+
+async def test_a_socks_proxy_that_refuses_is_named_without_its_password(socks, ask, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks5h://me:hunter2@{socks.address}")
+    with fails("model.network", f"proxy socks5h://{socks.address} .*authentication") as caught:
+        await ask("chat/m")
+    assert "hunter2" not in caught.value.message
