@@ -145,14 +145,17 @@ class SessionConfig:
         return await self.usable_model(name if isinstance(chosen, str | None) else chosen)
 
     async def usable_model(self, choice: Models | None) -> Choice:
-        """Of several, a session with keys of its own does without those that it has none for."""
+        """Of several, a session with keys of its own does without those that it has none for.
+
+        It never falls back onto the host's key, or the host would pay whenever its own was spent.
+        """
         first, *rest = members(choice) if choice else [None]
         if not rest:
             return await self._usable(first)
         found, unpaid = [], []
-        for each in (first, *rest):
+        for place, each in enumerate((first, *rest)):
             try:
-                found.append(await self._usable(each))
+                found.append(await self._usable(each, is_fallback=place > 0))
             except CallboardError as error:
                 if not (error.code == "model.no_credentials" and self.settings.own_keys):
                     raise
@@ -168,10 +171,10 @@ class SessionConfig:
             account=self.session_id if self.settings.own_keys or has_own_objects else "",
         )
 
-    async def _usable(self, choice: str | Model | None) -> Model:
+    async def _usable(self, choice: str | Model | None, *, is_fallback: bool = False) -> Model:
         """Raises unless the session has a key for it, and its budgets can bind it."""
         settings, model = self.settings, choice
-        only_own_keys = settings.for_tenant and bool(settings.own_keys)
+        only_own_keys = (settings.for_tenant or is_fallback) and bool(settings.own_keys)
         if isinstance(model, str | None):
             model = await self.host.catalog.resolve(
                 model,

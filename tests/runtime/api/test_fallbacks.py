@@ -93,8 +93,20 @@ async def test_a_refusal_is_taken_to_no_other_model(host):
 
 
 async def test_one_sessions_spent_key_does_not_turn_the_others_away(host):
-    harness = await host([named("a/x", ModelError("quota", "Spent."), "A"), named("b/y", "B")])
+    a, b = named("a/x", ModelError("quota", "Spent."), "A"), named("b/y", "B", free=True)
+    harness = await host([a, b])
     assert [await ask(harness, api_keys={"a": "own"}), await ask(harness)] == ["B", "A"]
+
+
+async def test_a_session_with_its_own_key_does_not_fall_back_onto_the_hosts(host, wired, server):
+    await wired("chat/m")
+    harness = await host(["chat/m", "messages/m"])
+    server.script(Fail(401, "Revoked."))
+    with fails("model.auth"):
+        await ask(harness, api_keys={"chat": "own"})
+    assert len(server.requests) == 1
+    server.script(Fail(401, "Revoked."))
+    assert await ask(harness, api_keys={"chat": "own", "messages": "lent"}) == "ok"
 
 
 async def test_nor_does_that_of_a_sessions_own_model_object(host):
