@@ -16,6 +16,7 @@ from callboard.messages.json_safe import JsonObject, clean, plain, to_json
 StrPath = str | os.PathLike[str]
 
 SESSION_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")  # what every provider takes back
 _AGENT = re.compile(r"[A-Za-z0-9_-]{1,48}")  # so that its handoff tool has a valid name
 MAX_METADATA_BYTES = 2 * 2**20
 MAX_PROMPT_ID_CHARS = 256

@@ -219,6 +219,7 @@ class ModelReply:
         default="end", validator=in_(("end", "tool_use", "length"))
     )
     usage: Usage = field(default=Usage(), validator=instance_of(Usage))
+    last_usage: Usage | None = None  # if it took several requests: the last shows the context
 
 
 class Model(Protocol):

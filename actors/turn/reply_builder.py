@@ -15,6 +15,7 @@ from callboard.actors.feed import Deltas
 from callboard.actors.state.billing import Bill, bill
 from callboard.actors.state.transcript import CHARS_PER_TOKEN, Transcript
 from callboard.messages import events, exact_json
+from callboard.messages.checks import CALL_ID
 from callboard.messages.conversation import (
     Meter,
     ModelInfo,
@@ -26,10 +27,9 @@ from callboard.messages.conversation import (
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Payload, TextDelta, ThinkingDelta
 from callboard.messages.json_safe import JsonObject, clean, parse_object
-from callboard.messages.values import ContextUsage
+from callboard.messages.values import ContextUsage, Usage
 
 _FRACTION = re.compile(r"\d[.eE]")
-_USABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider takes back
 
 
 class ReplyBuilder:
@@ -86,8 +86,9 @@ class ReplyBuilder:
     ) -> events.RequestCompleted:
         info, billed = self.model.info, self._bill()
         assert billed
-        tokens = reply.usage.total_tokens
-        if tokens == reply.usage.output_tokens or _looks_truncated(reply, transcript):
+        usage = reply.last_usage or reply.usage
+        tokens = usage.total_tokens
+        if tokens == usage.output_tokens or _looks_truncated(usage, transcript):
             tokens = (preamble_chars + transcript.weight_with_draft) // CHARS_PER_TOKEN
         return events.RequestCompleted(
             model=str(info),
@@ -108,7 +109,7 @@ class ReplyBuilder:
 
     def _request(self, call: ToolCall) -> events.ToolRequested:
         call_id = call.id
-        if not _USABLE_ID.fullmatch(call_id) or call_id in self._used or call_id in self._own_ids:
+        if not CALL_ID.fullmatch(call_id) or call_id in self._used or call_id in self._own_ids:
             call_id = f"call_{secrets.token_hex(12)}"
         self._own_ids.add(call_id)
         arguments = parse_object(call.arguments)
@@ -135,7 +136,7 @@ def warnings(
 ) -> list[events.CommandOutput]:
     """What may have gone wrong with no error. `given` keeps each from repeating."""
     found = set()
-    if _looks_truncated(reply, transcript):
+    if _looks_truncated(reply.last_usage or reply.usage, transcript):
         found.add(
             f"{model} counted far fewer tokens than were sent. "
             "Its server may be cutting the prompt short: raise the context length there."
@@ -147,8 +148,8 @@ def warnings(
     return [events.CommandOutput(level="warning", message=text) for text in sorted(found)]
 
 
-def _looks_truncated(reply: ModelReply, transcript: Transcript) -> bool:
+def _looks_truncated(usage: Usage, transcript: Transcript) -> bool:
     """Some servers drop what does not fit their window, and say so only through their count."""
     estimate = (transcript.weight - transcript.attached) // CHARS_PER_TOKEN
-    reported = reply.usage.total_tokens - reply.usage.output_tokens
+    reported = usage.total_tokens - usage.output_tokens
     return estimate > 2_000 and 0 < reported < estimate / 3

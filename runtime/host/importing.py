@@ -16,6 +16,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from callboard.messages import documents
+from callboard.messages.checks import CALL_ID
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import MessageImported
 from callboard.messages.json_safe import JsonObject, clean, parse_object
@@ -25,7 +26,6 @@ from callboard.tools import images
 MAX_MESSAGES = 10_000
 MAX_MESSAGE_CHARS = 1_000_000
 MAX_CHARS = 32_000_000  # of all its text, and the base64 of its pictures and files
-_USABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 
 
@@ -136,7 +136,7 @@ class _Reader:
             case {"id": str(given), "function": {"name": str(name), **rest}} if name:
                 if given in self.unanswered:
                     raise ValueError(f"two of its calls have the id {given[:80]!r}")
-                is_usable = _USABLE_ID.fullmatch(given) and given not in self._used_ids
+                is_usable = CALL_ID.fullmatch(given) and given not in self._used_ids
                 call_id = given if is_usable else f"call_{secrets.token_hex(12)}"
                 self._used_ids.add(call_id)
                 self.unanswered[given] = call_id

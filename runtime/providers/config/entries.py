@@ -30,6 +30,7 @@ class Compat:
     requires_tool_result_name: bool | None = None
     supports_developer_role: bool | None = None
     supports_eager_tool_input_streaming: bool | None = None
+    supports_finish_reason: bool | None = None
     supports_max_output_tokens: bool | None = None
     supports_pdf: bool | None = None
     supports_reasoning_effort: bool | None = None

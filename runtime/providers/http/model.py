@@ -160,6 +160,7 @@ class HttpModel:
         """One request, and one more each time that the provider pauses its reply."""
         wire, spent = encoded.wire, Usage()
         paused: list[dict[str, Any]] = []
+        needs_reason = self._endpoint.compat.supports_finish_reason is not False
         encoded.has_emitted = False
         for _ in range(endings.MAX_PAUSES + 1):
             encoded.room = room = self._reply_room(request, encoded)
@@ -168,7 +169,8 @@ class HttpModel:
                     body = wire.continued(encoded.head, messages, room, paused)
                 else:
                     body = wire.body(encoded.head, messages, room)
-            stream = ReplyStream(reader := self._reader_class(), request, self._url, spent)
+            reader = self._reader_class(needs_reason=needs_reason)
+            stream = ReplyStream(reader, request, self._url, spent)
             try:
                 reply = await self._transport.post(self._url, headers, body, stream)
             finally:
@@ -180,7 +182,7 @@ class HttpModel:
                     reply = evolve(
                         reply, stop_reason="length"
                     )  # llama.cpp's Responses never say so
-                return evolve(reply, usage=spent + reply.usage) if spent.total_tokens else reply
+                return endings.after_pauses(reply, spent)
             paused += reader.paused
             spent += reply.usage
         raise endings.paused_too_often()

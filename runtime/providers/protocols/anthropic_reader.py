@@ -31,8 +31,8 @@ class _Block:
 
 
 class MessagesReader(Reader):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, needs_reason: bool = True) -> None:
+        super().__init__(needs_reason=needs_reason)
         self._open: dict[int, _Block] = {}
         self._closed: list[_Block] = []
         # These calls wait: only what follows shows whether the token limit cut them short.
@@ -75,6 +75,8 @@ class MessagesReader(Reader):
         reason = self._stop.get("stop_reason")
         if not (reason or self.done):
             raise failures.cut_short()
+        if self._needs_reason and not reason:
+            raise endings.unexplained()
         is_paused = reason == "pause_turn"
         why = (self._stop.get("stop_details") or {}).get("explanation")
         ending = "end" if is_paused else endings.ending(reason, why=why)

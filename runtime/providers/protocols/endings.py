@@ -5,7 +5,11 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+from attrs import evolve
+
+from callboard.messages.conversation import ModelReply
 from callboard.messages.errors import ModelError
+from callboard.messages.values import Usage
 from callboard.providers.protocols import failures
 
 Ending = Literal["end", "tool_use", "length"]
@@ -36,6 +40,22 @@ def ending(reason: object, *, upstream: object = None, why: object = None) -> En
     if _REFUSAL.search(word):
         raise failures.refused(why or reason)
     raise ModelError("protocol", f"The reply ended with {failures.one_line(str(reason))}.")
+
+
+def unexplained() -> ModelError:
+    """Gateways also close a stream in good form when the reply behind it has broken off."""
+    text = (
+        "The stream ended with no finish reason, so the reply may be cut short. If this server "
+        'never sends one, give it "compat": {"supportsFinishReason": false} in models.json.'
+    )
+    return ModelError("protocol", text)
+
+
+def after_pauses(reply: ModelReply, spent: Usage) -> ModelReply:
+    """The reply, with what its earlier requests have `spent`."""
+    if not spent.total_tokens:
+        return reply
+    return evolve(reply, usage=spent + reply.usage, last_usage=reply.usage)
 
 
 def paused_too_often() -> ModelError:

@@ -90,8 +90,8 @@ _decode_text_event = msgspec.json.Decoder(_TextEvent).decode
 class ChatReader(Reader):
     """It is never `done`. Only `[DONE]` ends the stream, as usage follows the finish reason."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, needs_reason: bool = True) -> None:
+        super().__init__(needs_reason=needs_reason)
         self._calls: list[_Call] = []
         self._calls_sent = 0
         self._reasoning_field: str | None = None
@@ -150,6 +150,8 @@ class ChatReader(Reader):
         calls = [call.part(cut=ending == "length") for call in rest]
         if not (reason or (saw_done and all(parse_object(c.arguments) is not None for c in calls))):
             raise failures.cut_short()
+        if self._needs_reason and not reason:
+            raise endings.unexplained()
         self._end_thinking(parts)
         if self._details:
             self._join_detail()

@@ -119,8 +119,8 @@ class _Item:
 
 
 class ResponsesReader(Reader):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, needs_reason: bool = True) -> None:
+        super().__init__(needs_reason=needs_reason)
         self._open: list[_Item] = []
         self._last: dict[str, Any] | None = None  # the item that was closed last
         self._reasoned = False
@@ -166,6 +166,8 @@ class ResponsesReader(Reader):
         calls = (_arguments(item) for item in self._open if item.fields["type"] == "function_call")
         if not (self.done or (saw_done and all(parse_object(c) is not None for c in calls))):
             raise failures.cut_short()
+        if self._needs_reason and not self.done:
+            raise endings.unexplained()
         reason = (self._response.get("incomplete_details") or {}).get("reason")
         ending = endings.ending(reason or ("length" if self._cut else self._response.get("status")))
         if self._last is None:  # some servers give whole items only here

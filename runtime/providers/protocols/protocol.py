@@ -56,7 +56,8 @@ class Reader(ABC):
     expects_silence = False  # the provider has begun something that it may send only when whole
     paused: list[dict[str, Any]] | None = None  # what to send back, to have the reply go on
 
-    def __init__(self) -> None:
+    def __init__(self, *, needs_reason: bool = True) -> None:
+        self._needs_reason = needs_reason  # else the stream's last event is taken for one
         self._counts = Counts()
         self._names: Mapping[str, Any] = {}  # the object that has the reply's `id` and `model`
 
@@ -72,7 +73,9 @@ class Reader(ABC):
         """The stream has ended, perhaps with `[DONE]`. Raise if it was cut short."""
 
     def _reply(self, ending: Ending) -> ModelReply:
-        names = {name: str(v)[:200] for name in ("id", "model") if (v := self._names.get(name))}
+        names: dict[str, Any] = {
+            name: str(v)[:200] for name in ("id", "model") if (v := self._names.get(name))
+        }
         return NamedReply(stop_reason=ending, usage=self.usage, **names)
 
 

@@ -30,6 +30,19 @@ from callboard.providers.protocols.usage import usage_of
 
 MAX_REPLY_CHARS = 16 * 2**20
 _HOLD_CALLS = ("ollama", "google", "google-cloud")  # these send a call only when it is whole
+# The streams of the providers whose every whole reply has a finish reason. A test model's has none.
+_GIVE_REASONS = {
+    f"{name}StreamedResponse"
+    for name in (
+        "Anthropic",
+        "Bedrock",
+        "Gemini",
+        "Groq",
+        "HuggingFace",
+        "Mistral",
+        "OpenAIResponses",
+    )
+}
 _STATE = ("id", "signature", "provider_name", "provider_details")
 
 
@@ -64,15 +77,16 @@ class ResponseReader:
             if self._expects_silence or holds_calls:
                 self._emit(SILENCE_AHEAD)
         reply = stream.get()
-        self._meter.usage = usage = self._spent + _usage(reply.usage)
+        self._meter.usage = self._spent + (usage := _usage(reply.usage))
         ending = "end" if reply.state == "suspended" else _ending(reply, stream)
         self._send([*self._end_run(), *self._calls(reply.tool_calls, cut=ending == "length")])
         if ending == "end" and self._calls_sent:
             ending = "tool_use"
         elif reply.state == "suspended":
             self.paused = reply
-        names = {"id": reply.provider_response_id, "model": reply.model_name}
-        return NamedReply(stop_reason=ending, usage=usage, **names)
+        names: dict[str, Any] = {"id": reply.provider_response_id, "model": reply.model_name}
+        whole = NamedReply(stop_reason=ending, usage=usage, **names)
+        return endings.after_pauses(whole, self._spent)
 
     def _send(self, parts: list[Part]) -> None:
         self.has_emitted = self.has_emitted or bool(parts)
@@ -145,10 +159,12 @@ def _ending(reply: theirs.ModelResponse, stream: StreamedResponse) -> endings.En
         raise refused(given)
     if reply.finish_reason == "error":
         raise ModelError("protocol", f"The reply ended with {given or 'an error'}.")
-    # On chat completions it says "stop" also of a stream that broke off before any reason or count.
-    is_chat = any(kind.__name__ == "OpenAIStreamedResponse" for kind in type(stream).__mro__)
+    kinds = {kind.__name__ for kind in type(stream).__mro__}
+    is_chat = "OpenAIStreamedResponse" in kinds  # where it makes up "stop" if none was given
     if reply.state != "complete" or (is_chat and not (given or reply.usage.output_tokens)):
         raise cut_short()
+    if not given and (is_chat or (kinds & _GIVE_REASONS and not reply.finish_reason)):
+        raise endings.unexplained()
     return endings.ending(reply.finish_reason or given, upstream=given)
 
 

@@ -169,14 +169,35 @@ async def test_a_stream_that_ends_with_no_marker_is_retried(wired, protocol, how
 @pytest.mark.parametrize(
     "step",
     [
-        Raw([chunk(content="hi"), "[DONE]"], "hang"),
+        Raw([chunk(content="hi"), chunk("stop"), "[DONE]"], "hang"),
         Raw([chunk(content="hi"), chunk("stop")]),
         Raw([chunk(content="hi"), chunk("stop")], "drop"),
-        Raw([chunk(content="hi"), b"data: [DONE]"]),
+        Raw([chunk(content="hi"), chunk("stop"), b"data: [DONE]"]),
     ],
 )
-async def test_either_marker_ends_a_stream(wired, step):
+async def test_a_finish_reason_ends_a_stream_whatever_follows(wired, step):
     assert (await (await wired("chat/m", step)).run("go")).text == "hi"
+
+
+@pytest.mark.parametrize(
+    ("name", "events"),
+    [
+        ("chat/m", [chunk(content="Del"), {"choices": [], "usage": USAGE}, "[DONE]"]),
+        ("messages/m", [opening(), *said(0, "Del"), *closing(None)]),
+        ("responses/m", [*wrote(0, "Del"), "[DONE]"]),
+    ],
+)
+async def test_a_reply_needs_a_finish_reason_unless_its_server_has_none(
+    ask, declare, server, name, events
+):
+    server.default = Raw(events)
+    declare()
+    with fails("model.protocol", "no finish reason.*supportsFinishReason") as caught:
+        await ask(name)
+    assert caught.value.retryable
+    declare({"compat": {"supportsFinishReason": False}})
+    await ask(name, emit=(parts := []).extend)
+    assert "".join(part for part in parts if isinstance(part, str)) == "Del"
 
 
 async def test_done_alone_is_not_enough_for_a_call_that_does_not_parse(wired):

@@ -148,6 +148,9 @@ async def test_a_paused_reply_is_sent_back_and_goes_on(wired, server, pausing):
         "So far, so good.",
         Usage(input_tokens=30, output_tokens=14),
     )
+    assert (
+        payloads(await session.history(), "model.request-completed")[0].context_usage.tokens == 27
+    )
     assert server.requests[1]["messages"][1]["content"] == [
         {"type": "thinking", "thinking": "Hmm.", "signature": "signed"},
         search | {"input": {"q": 1}},
@@ -193,7 +196,7 @@ def test_usage_is_counted_wherever_and_however_it_comes():
             Usage(input_tokens=30, cache_write_tokens=70, output_tokens=9),
         ),
     ]:
-        assert read(ChatReader(), *events).usage == expected, events
-    assert read(ResponsesReader(), ended(usage=plain)).usage == whole
+        assert read(ChatReader(needs_reason=False), *events).usage == expected, events
+    assert read(ResponsesReader(needs_reason=False), ended(usage=plain)).usage == whole
     late = {"type": "message_stop", "usage": {"cache_read_input_tokens": 60, "output_tokens": 9}}
-    assert read(MessagesReader(), opening(input_tokens=40), late).usage == cached
+    assert read(MessagesReader(needs_reason=False), opening(input_tokens=40), late).usage == cached

@@ -106,7 +106,7 @@ async def test_reasoning_state_goes_back_also_after_a_resume(wired, server, fiel
         chunk(**{field: "because"}, reasoning_details=details),
         chunk(reasoning_details=[{"type": "reasoning.text", "index": 0, "signature": "s"}]),
         fragment('{"text":"x"}', "echo", index=0, id="a", extra_content=extra),
-        "[DONE]",
+        chunk("tool_calls"),
     ]
     session = await wired("chat/m", Raw(events), tools=[echo])
     await session.run("go")
@@ -119,8 +119,8 @@ async def test_reasoning_state_goes_back_also_after_a_resume(wired, server, fiel
 
 
 async def test_call_ids_are_kept_only_if_usable_and_unique(wired):
-    ids = ["good_1", "good_1", "list_dir:0", "list_dir:0", "", "x" * 65]
-    steps = [Raw([fragment('{"text":"x"}', "echo", id=i), "[DONE]"]) for i in ids]
+    ids = ["good_1", "good_1", "list_dir:0", "list_dir:0", "", "x" * 41]
+    steps = [Raw([fragment('{"text":"x"}', "echo", id=i), chunk("tool_calls")]) for i in ids]
     session = await wired("chat/m", *steps, tools=[echo])
     await session.run("go")
     kept = [p.tool_use_id for p in payloads(await session.history(), "tool.completed")]

@@ -24,7 +24,7 @@ CALL = {"id": "a", "function": {"name": "echo", "arguments": '{"a":1}'}}
     ],
 )
 def test_the_quick_decoder_reads_what_the_general_one_does(before, event):
-    quick, general = ChatReader(), ChatReader()
+    quick, general = ChatReader(needs_reason=False), ChatReader(needs_reason=False)
     found, expected = [], []
     for each in (before, event):
         assert quick.read_json(json.dumps(each).encode(), found) == general.read(each, expected)

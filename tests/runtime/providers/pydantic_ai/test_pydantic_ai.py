@@ -237,7 +237,23 @@ async def test_a_paused_reply_goes_on(adapt, server, pausing):
     reply = await respond(await adapt("anthropic:claude-haiku-4-5"), emit=parts.extend)
     assert "".join(part for part in parts if isinstance(part, str)) == "So far, so good."
     assert reply.usage == Usage(input_tokens=30, output_tokens=14)
+    assert reply.last_usage == Usage(input_tokens=20, output_tokens=7)
     assert "So far," in json.dumps(server.requests[1]["messages"][-1])
+
+
+async def test_a_reply_with_no_finish_reason_fails(adapt, server):
+    counts = {"prompt_tokens": 5, "completion_tokens": 1, "total_tokens": 6}
+    for name, events in {
+        "openai-chat:m": [wire.chunk(content="Del") | {"usage": counts}, "[DONE]"],
+        "anthropic:claude-haiku-4-5": [
+            wire.opening(input_tokens=5),
+            *wire.said(0, "Del"),
+            *wire.closing(None),
+        ],
+    }.items():
+        server.script(Raw(events))
+        with fails("model.protocol", "no finish reason"):
+            await respond(await adapt(name))
 
 
 async def test_errors_and_endings_are_sorted_as_on_the_built_in_protocols(adapt, server):
