@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, get_args, get_type_hints
 
@@ -191,6 +191,14 @@ class DeleteSessions(Request[int]):
     route = Route("POST", "delete-sessions", "delete")
     metadata: JsonObject = field(factory=dict)
     older_than: Annotated[float | datetime, checks.checked_age] | None = None
+
+    @classmethod
+    def matching(
+        cls, metadata: JsonObject | None, older_than: float | timedelta | datetime | None
+    ) -> DeleteSessions:
+        """The request for a caller's arguments."""
+        age = None if older_than is None else checks.checked_age("older_than", older_than)
+        return cls(metadata=checks.checked_metadata(metadata), older_than=age)
 
     def cutoff(self) -> float | None:
         """The Unix time after which a session must have no event. Raises if there is no filter."""

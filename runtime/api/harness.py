@@ -37,7 +37,6 @@ from callboard.host.registry import Registry
 from callboard.mcp.hub import Hub
 from callboard.messages.checks import (
     StrPath,
-    checked_age,
     checked_count,
     checked_flag,
     checked_metadata,
@@ -286,8 +285,7 @@ class Harness:
 
         It needs a filter: all the items of `metadata`, or no event for `older_than` seconds.
         """
-        age = None if older_than is None else checked_age("older_than", older_than)
-        asked = DeleteSessions(metadata=checked_metadata(metadata), older_than=age)
+        asked = DeleteSessions.matching(metadata, older_than)
         return await self._registry.delete_matching(asked.metadata, asked.cutoff())
 
     async def usage(

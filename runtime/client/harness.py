@@ -15,7 +15,6 @@ from callboard.client.transport import Transport, json_text
 from callboard.messages import requests
 from callboard.messages.checks import (
     StrPath,
-    checked_age,
     checked_metadata,
     model_name,
     new_id,
@@ -147,9 +146,7 @@ class Client:
 
         It needs a filter: all the items of `metadata`, or no event for `older_than` seconds.
         """
-        age = None if older_than is None else checked_age("older_than", older_than)
-        request = requests.DeleteSessions(metadata=checked_metadata(metadata), older_than=age)
-        return await self._transport.send(request)
+        return await self._transport.send(requests.DeleteSessions.matching(metadata, older_than))
 
     async def usage(
         self,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from callboard.messages.checks import checked_text
+from callboard.messages.checks import model_name
 from callboard.messages.conversation import Model, ModelInfo
 from callboard.messages.errors import invalid_argument
 
@@ -34,7 +34,7 @@ def _is_one(value: Any) -> bool:
 def normal(value: Any) -> Models:
     found = members(tuple(value) if _is_list(value) else value)
     if all(isinstance(each, str) for each in found):
-        return checked_text("model", name_of(found))
+        return model_name(found)
     return found if found[1:] else found[0]
 
 
@@ -49,5 +49,5 @@ def members(choice: Models) -> tuple[str | Model, ...]:
 
 def name_of(choice: Models | None) -> str | None:
     if isinstance(choice, tuple):
-        return ",".join(each if isinstance(each, str) else str(each.info) for each in choice)
+        return model_name([name_of(each) for each in choice])
     return choice if choice is None or isinstance(choice, str) else str(choice.info)

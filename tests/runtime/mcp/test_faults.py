@@ -239,25 +239,27 @@ async def test_idle_sessions_give_up_their_servers_and_get_them_back(shop, host,
 
 
 HOST = """
-import asyncio, json, sys, time
+import asyncio, json, sys, threading
 from callboard import Harness
 from callboard.testing import ScriptedModel, call
+
+on_the_loop = set()
+
+def note(event, args):
+    if event == "import" and threading.current_thread() is threading.main_thread():
+        on_the_loop.add(args[0].partition(".")[0])
 
 async def main():
     model = ScriptedModel(call("mcp__shop__freeze"))
     async with Harness(model=model, permission="allow", mcp_servers=json.loads(sys.argv[1])) as h:
         assert "mcp" not in sys.modules
-        began, lag = time.monotonic(), 0
-        load = asyncio.create_task(h.create_session())
-        while not load.done():
-            before = time.monotonic()
-            await asyncio.sleep(0.001)
-            lag = max(lag, time.monotonic() - before)
-        share = lag / (time.monotonic() - began)
-        async with load.result().stream("Go.") as events:
+        sys.addaudithook(note)
+        session = await h.create_session()
+        blocked = bool(on_the_loop & {"mcp", "mcp_types"})
+        async with session.stream("Go.") as events:
             async for event in events:
                 if event.type == "tool.delta":
-                    print(share, event.payload.text, end="", flush=True)
+                    print(blocked, event.payload.text, end="", flush=True)
 
 asyncio.run(main())
 """
@@ -268,10 +270,10 @@ async def test_the_import_spares_the_loop_and_no_server_outlives_a_killed_host(s
     argv = sys.executable, "-c", HOST, json.dumps({"shop": entry})
     process = await asyncio.create_subprocess_exec(*argv, stdout=asyncio.subprocess.PIPE)
     try:
-        share, pid = (await process.stdout.readline()).split()
+        blocked, pid = (await process.stdout.readline()).split()
         assert psutil.Process(int(pid)).ppid() == process.pid
     finally:
         process.kill()
         await process.communicate()
     await gone(pid)
-    assert float(share) < 0.25
+    assert blocked == b"False"
