@@ -151,13 +151,8 @@ class HttpPool:
         except aiohttp.ClientHttpProxyError as error:  # whose text holds the proxy's password
             assert proxy
             raise _proxy_refusal(proxy, url, error.status) from None
-        except ssl.SSLCertVerificationError as error:  # through SOCKS, it is not one of aiohttp's
-            why = getattr(error, "certificate_error", error)
-            text = (
-                f"The certificate of {url.origin()} is not trusted ({why}). "
-                "If a proxy or your own authority signed it, set SSL_CERT_FILE."
-            )
-            raise ModelError("network", text) from error
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise _untrusted(url, error.certificate_error) from error
         except aiohttp.ClientConnectorError as error:
             if shortage := out_of_descriptors(error):
                 raise ModelError("network", shortage.message) from error
@@ -165,6 +160,8 @@ class HttpPool:
             text = f"Cannot reach {what} ({error.strerror or error}). Is the server running?"
             raise ModelError("network", text) from error
         except (aiohttp.ClientError, OSError) as error:
+            if isinstance(error.__cause__, ssl.SSLCertVerificationError):  # through SOCKS
+                raise _untrusted(url, error.__cause__) from error
             # Not the error's own text, which can hold the whole URL.
             text = f"The connection to {url.origin()} failed ({type(error).__name__})."
             raise ModelError("network", text) from error
@@ -203,6 +200,14 @@ async def _refusal(response: aiohttp.ClientResponse) -> ModelError:
         text = f"The server sent {response.content_type}, not an event stream. Check baseUrl."
         return ModelError("invalid_request", text)
     return failures.from_response(response.status, response.headers, body)
+
+
+def _untrusted(url: URL, why: Exception) -> ModelError:
+    text = (
+        f"The certificate of {url.origin()} is not trusted ({why}). "
+        "If a proxy or your own authority signed it, set SSL_CERT_FILE."
+    )
+    return ModelError("network", text)
 
 
 def _proxy_refusal(proxy: URL, url: URL, status: int) -> ModelError:
