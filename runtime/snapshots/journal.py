@@ -43,6 +43,8 @@ def steps_in(store: Store) -> list[Step]:
             elif step := steps.get(record["mark"]):
                 step.ended, step.error = place, record.get("error")
                 step.notes, step.conflicts = record.get("notes", []), record.get("conflicts", [])
+                if "conflicts" in record:  # a rewind, which replaces an attempt that was not logged
+                    steps = {k: v for k, v in steps.items() if v is step or v.name != step.name}
                 for path, (before, after) in record.get("changes", {}).items():
                     if before != after:
                         step.changes[path] = before and tuple(before), after and tuple(after)

@@ -40,8 +40,7 @@ class Puppet(ScriptedModel):
     async def turn(self, session, *steps):
         """A list is the calls of one reply. Returns the turn's id."""
         self.next += [Reply(calls=step) if isinstance(step, list) else step for step in steps]
-        await session.run("Go.")
-        return await last_turn(session)
+        return (await session.run("Go.")).turn_id
 
 
 async def last_turn(session):

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 
 from callboard import coding_tools, subagent
+from callboard.api.session import opened
+from callboard.messages.requests import RewindSession
 from callboard.postgres import PostgresStore
 from callboard.testing import ScriptedModel, call
 from tests.support import appears, cut_log_after, echo, fails, log_of, logged, payloads
@@ -186,17 +188,15 @@ async def test_a_background_subagent_is_undone_from_the_message_that_it_got(host
     session = await harness.create_session(id="s", work_dir=work)
 
     async def settled(prompts):
-        await logged(harness, "s", "prompt.delivered", prompts)
-        while (await session.status()).state != "idle":  # noqa: ASYNC110
+        await logged(harness, "s", "prompt.queued", prompts)
+        while (now := await session.status()).state != "idle" or now.queued_messages:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
     await model.turn(session, call("subagent", prompt="Do."))
     [report] = payloads(await logged(harness, "s", "subagent.reported"), "subagent.reported")
     await settled(2)
-    before = len(await session.history())
-    await model.turn(session, call("message_subagent", id=report.session_id, text="More."))
+    point = await model.turn(session, call("message_subagent", id=report.session_id, text="More."))
     await settled(4)
-    point = next(event.turn_id for event in await session.history(after=before) if event.turn_id)
     rewind = await session.rewind(point, files=True)
     assert (rewind.restored, rewind.not_undone, list(tree(work))) == (("b",), (), ["a"])
 
@@ -222,6 +222,18 @@ async def test_a_load_finishes_a_rewind_and_checks_each_file_again(start, work, 
     await start()
     [done] = payloads(await logged(await host(), "s", "files.restored"), "files.restored")
     assert (done.restored, done.conflicts, list(tree(work))) == (("a", "c"), ("b",), ["b"])
+
+
+async def test_a_rewind_that_is_sent_again_after_a_crash_can_be_undone(start, work, home):
+    session, turn = await start()
+    request = RewindSession(turn_id=await turn(write("f")), files=True, rewind_id="r")
+    await opened(session).send(request)
+    await session.close()
+    cut_log_after(log_of(home), "turn.ended")
+    shell(work, "echo new > f")
+    session, _ = await start()
+    await opened(session).send(request)
+    assert (await session.rewind("r", files=True)).restored == ("f",)
 
 
 async def test_reading_records_nothing_and_an_edit_only_its_file(start, work, home):
