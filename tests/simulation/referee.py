@@ -128,7 +128,13 @@ class Referee:
             is_own = self._keys.setdefault(token, key), self._keys.setdefault(key, token)
             self.require(is_own == (key, token), f"{token} has not one key of its own")
         if call.get("tool_name") == "poison" and not book.parent:
-            most = MAX_DEATHS * (book.releases + 1)
+            results = (
+                book.facts.get(("result", each["tool_use_id"]), {})
+                for each in book.calls.values()
+                if each["tool_name"] == "poison"
+            )
+            progress = sum(each.get("type") == "tool.completed" for each in results)
+            most = MAX_DEATHS * (book.releases + progress + 1)
             self.require(self._runs[token] <= most, f"{token} kills host after host")
         if book.parent and session_id in (assigned := self.book(book.parent).assigned).ever:
             self.require(
