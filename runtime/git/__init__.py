@@ -1,0 +1,1 @@
+"""Runs git, and gives sessions worktrees of their own."""
