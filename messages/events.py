@@ -26,6 +26,7 @@ from callboard.messages.values import (
     StopReason,
     TaskStatus,
     Usage,
+    Worktree,
 )
 
 CANCELLED_RESULT_CONTENT = "The call was interrupted before it ran. It had no effect."
@@ -104,6 +105,7 @@ class SessionCreated(Payload):
     last_session_budget: Budget | None = None
     parked: bool = False  # these two are as in `session.recovery`
     served: bool = False
+    worktree: Worktree | None = None
 
     def following(self, passed: SessionAgent) -> SessionCreated:
         """With that event's agents. A first one that the host gives replaces what was its own."""

@@ -178,6 +178,7 @@ class CreateSession(Request[Status]):
     metadata: JsonObject = field(factory=dict)
     exist_ok: Flag = False
     history: tuple[JsonObject, ...] = ()  # earlier messages, in OpenAI's chat form
+    worktree: Flag = False
 
     @property
     def is_repeatable(self) -> bool:

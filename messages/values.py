@@ -314,6 +314,16 @@ class Schedule:
 
 
 @frozen(kw_only=True)
+class Worktree:
+    """A session's git worktree. `origin` is the folder that it was made from."""
+
+    folder: str
+    branch: str
+    origin: str
+    git_dir: str
+
+
+@frozen(kw_only=True)
 class Status:
     """A session at one moment. `is_streaming` means that a turn is open.
 
@@ -337,6 +347,7 @@ class Status:
     agent: str | None = None
     state: State = "idle"
     blocked: str | None = None
+    worktree: Worktree | None = None
 
 
 @frozen(kw_only=True)

@@ -37,6 +37,7 @@ from callboard.messages.values import (
     Status,
     ToolResult,
     Usage,
+    Worktree,
 )
 from callboard.settings.agents import Agent
 from callboard.settings.settings import Overrides
@@ -82,6 +83,7 @@ __all__ = [
     "ToolError",
     "ToolResult",
     "Usage",
+    "Worktree",
     "ask_user",
     "coding_tools",
     "events",

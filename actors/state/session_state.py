@@ -399,6 +399,7 @@ class SessionState:
         )
         return Status(
             session_id=self.session_id,
+            worktree=self.settings.worktree,
             name=self.name,
             model=self.settings.model,
             is_streaming=self.turn_id is not None,

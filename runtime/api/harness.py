@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Self, Unpack
 
+from attrs import evolve
+
 from callboard.actors.capacity import Capacity
 from callboard.actors.feed import Feed
 from callboard.actors.guardian import (
@@ -217,15 +219,19 @@ class Harness:
         exist_ok: bool = False,
         agent: str | None = None,
         history: Sequence[JsonObject] | None = None,
+        worktree: bool = False,
         **overrides: Unpack[Overrides],
     ) -> Session:
         """Start a session in `work_dir`, or the current folder, with any settings of its own.
 
         With `exist_ok`, a session that has this `id` and this `metadata` is resumed instead, and
         keeps its agent if it has one. A new one starts from `history`, in OpenAI's chat form.
+        With `worktree`, it works in a git worktree of that folder, on a branch of its own.
         """
         metadata, exist_ok = checked_metadata(metadata), checked_flag("exist_ok", exist_ok)
         config = await self._registry.config(id, checked(overrides), work_dir, agent)
+        if checked_flag("worktree", worktree):
+            config = evolve(config, wants_worktree=True)
         return handle(
             await self._registry.create(config, metadata, exist_ok=exist_ok, history=history)
         )

@@ -77,6 +77,7 @@ class Client:
         model: str | Sequence[str] | None = None,
         agent: str | None = None,
         history: Sequence[JsonObject] | None = None,
+        worktree: bool = False,
     ) -> RemoteSession:
         """Start a session on the server. A relative `work_dir` starts at its first work root."""
         if not isinstance(history, list | tuple | None):
@@ -89,6 +90,7 @@ class Client:
             model=None if model is None else model_name(model),
             agent=agent,
             history=tuple(history or ()),
+            worktree=worktree,
         )
         return RemoteSession(self._transport, (await self._transport.send(request)).session_id)
 

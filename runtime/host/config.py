@@ -47,6 +47,7 @@ class SessionConfig:
     depth: int = 0
     agent: str | None = None  # to give it
     keeps_agent: bool = False  # if it has one already
+    wants_worktree: bool = False  # if it is new
     is_fork: bool = False  # and new, so that the Harness's subscribers are told of its creation
     settings: Settings = Settings()
     metadata: JsonObject = Factory(dict)
@@ -94,12 +95,18 @@ class SessionConfig:
         return evolve(self, settings=settings, overrides={**self.overrides, **overrides})
 
     def overrides_for(self, found: Settings) -> Mapping[str, Any]:
-        """Those of a get-or-create describe a new session, so they do not undo a handoff."""
-        wanted = self.overrides.get("permission")
+        """Those of a get-or-create describe a new session, so they do not undo a handoff.
+
+        Nor does the folder that a worktree was made from take a session out of that worktree.
+        """
+        overrides = self.overrides
+        if found.worktree and overrides.get("work_dir") == found.given_folder:
+            overrides = {**overrides, "work_dir": found.work_dir}
+        wanted = overrides.get("permission")
         is_wider = wanted and narrowest(wanted, found.permission) != wanted
         if is_wider and self.keeps_agent and found.was_handed_on:
-            return {k: v for k, v in self.overrides.items() if k != "permission"}
-        return self.overrides
+            return {k: v for k, v in overrides.items() if k != "permission"}
+        return overrides
 
     async def ask_configure(self, metadata: JsonObject) -> dict[str, Any]:
         configure = self.host.configure

@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from callboard.actors.guardian import Delete, GuardianMessage
 from callboard.actors.mailbox import Address
 from callboard.actors.ports import Page, events_of
-from callboard.host import billing
+from callboard.actors.state.session_state import TENANT
+from callboard.host import billing, worktrees
 from callboard.host.host import Host
 from callboard.messages.checks import SESSION_ID
 from callboard.messages.codec import MAX_SEQ
@@ -45,12 +46,16 @@ class Deletion:
         await self._close_session(session_id)
         children: list[str] = []
         metadata: JsonObject = {}
+        worktree, for_tenant = None, False
         with suppress(CallboardError):  # a log that cannot be read can still be deleted
             async for event in events_of(self._store, session_id, 0, MAX_SEQ):
                 if event.type in ("subagent.started", "subagent.assigned"):
                     children.append(event.payload.session_id)
                 elif event.type == "session.created":
-                    metadata = event.payload.metadata
+                    metadata, worktree = event.payload.metadata, event.payload.worktree
+                    for_tenant = TENANT in event.payload.guards
+                elif event.type == "session.restricted":
+                    for_tenant = True
                 elif event.type == "session.forked":
                     children.clear()  # those are its source's
         await billing.keep_account(self._host, session_id)
@@ -61,6 +66,8 @@ class Deletion:
         for child in filter(SESSION_ID.fullmatch, dict.fromkeys(children)):
             with suppress(CallboardError):
                 await self.one(child)
+        if worktree:
+            await worktrees.leave(self._host, worktree, session_id, for_tenant)
 
     async def matching(
         self, metadata: JsonObject, cutoff: float | None, may_delete: MayDelete | None

@@ -16,6 +16,7 @@ from callboard.actors.ports import Create, OpenLog, Reopen, events_of
 from callboard.actors.session.messages import Followed, Found, Loaded, Owner, Purpose
 from callboard.actors.session.outbox import Outbox
 from callboard.actors.state.session_state import DAMAGED
+from callboard.host import worktrees
 from callboard.host.config import SessionConfig
 from callboard.host.host import Host
 from callboard.host.importing import History
@@ -34,6 +35,8 @@ LOCK_TRIES, LOCK_PAUSE = 10, 0.005  # for a log whose owner is just coming or go
 
 
 async def create(config: SessionConfig, metadata: JsonObject, history: History | None) -> Loaded:
+    if config.wants_worktree:
+        return await worktrees.create_in_one(config, lambda own: create(own, metadata, history))
     host, stored = config.host, StoredSession(config, Purpose.USE)
     config = await _first_settings(stored.config, metadata)
     await host.mcp.wanted(config.settings.mcp_servers)  # these two, so that a mistake leaves no log

@@ -17,7 +17,7 @@ from callboard.actors.guardian import Find, GetSessions, GuardianMessage, Open
 from callboard.actors.mailbox import Address, to_completion
 from callboard.actors.ports import IndexedStore, Listing, Page, UsageQuery
 from callboard.actors.session.messages import Found, Opened, Peek, Purpose, Wake
-from callboard.host import billing, children, forking, loader
+from callboard.host import billing, children, forking, loader, worktrees
 from callboard.host.config import SessionConfig
 from callboard.host.deleting import Deletion, MayDelete
 from callboard.host.fitness import BLOCKED
@@ -114,7 +114,10 @@ class Registry:
         )
         create = loader.create_or_resume if exist_ok else loader.create
         load = partial(create, config, metadata, imported)
-        return await self._open(config, load, Purpose.USE, metadata, exist_ok)
+        session = await self._open(config, load, Purpose.USE, metadata, exist_ok)
+        if config.wants_worktree:
+            worktrees.require_one(session.id, (await session.config()).settings.worktree)
+        return session
 
     async def resume(
         self,
@@ -138,7 +141,8 @@ class Registry:
         self.host.capacity.take_slot()  # so that a refusal comes before the copy
         try:
             target = config.session_id
-            cut = await forking.fork(self.store, source.id, target, last, request.at, narrowed)
+            async with worktrees.sharing(theirs, target):
+                cut = await forking.fork(self.store, source.id, target, last, request.at, narrowed)
         finally:
             self.host.capacity.free_slot()
         load = partial(loader.resume, evolve(config, is_fork=True), Purpose.USE, cut)

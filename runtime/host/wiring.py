@@ -20,7 +20,7 @@ from callboard.actors.process.process_table import TableMessage
 from callboard.actors.session.messages import Assignment, Change, FromSubagent, Opened
 from callboard.actors.state import waits
 from callboard.actors.turn import model_call
-from callboard.host import fitness
+from callboard.host import fitness, worktrees
 from callboard.host.background import BackgroundRun
 from callboard.host.config import SessionConfig
 from callboard.host.host import Host
@@ -210,7 +210,13 @@ class Wiring:
 
     def _confinement(self) -> Confinement:
         settings, home = self.config.settings, self.config.host.home
-        return Confinement(settings.launcher, settings.work_dir, home, settings.for_tenant)
+        return Confinement(
+            settings.launcher,
+            settings.work_dir,
+            home,
+            settings.for_tenant,
+            worktrees.for_sandbox(settings),
+        )
 
     def tools(self) -> Mapping[str, Tool]:
         tools = {} if self.config.settings.is_damaged else self.config.settings.tools

@@ -17,6 +17,7 @@ from pathlib import Path
 from attrs import field, frozen
 
 from callboard.messages.errors import describe, invalid_argument
+from callboard.process import rlimits
 from callboard.process.launchers import SYSTEM_PATH, Launch, unavailable
 from callboard.process.secret_files import credentials, private_paths
 
@@ -41,7 +42,17 @@ def _paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
     with suppress(TypeError):
         if not isinstance(paths, str):
             return tuple(Path(path).expanduser().absolute() for path in paths)
-    raise invalid_argument("hide and show must be lists of paths.")
+    raise invalid_argument("hide, show and write must be lists of paths.")
+
+
+def _real_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
+    real = tuple(path.resolve() for path in _paths(paths))
+    for path in real:
+        if not path.exists():
+            raise invalid_argument(f"write names {path}, which does not exist.")
+        if path == Path("/") or path.parts[1] in ("proc", "sys"):
+            raise invalid_argument(f"write cannot name {path}: that would undo the sandbox.")
+    return real
 
 
 def _find_program(program: str | os.PathLike[str]) -> Path:
@@ -60,10 +71,15 @@ def _find_program(program: str | os.PathLike[str]) -> Path:
 class Bubblewrap:
     """A sandbox for commands, on Linux. Make one, and pass it as `launcher=`.
 
-    A command can write only to the work folder, and cannot see keys, logs or the paths in `hide`.
+    A command can write only to the work folder and the paths in `write`. It cannot see keys, logs
+    or the paths in `hide`.
+
     It has no network unless `network` is true. A tenant's command sees only its work folder and the
     system's programs. `show` lets it read more, and lets any command read a well-known credential
     file. `program` is the path of `bwrap`.
+
+    `max_memory` is the bytes that each process may allocate. `max_processes` counts the processes
+    and threads of one command.
 
     Making one tries the sandbox out, and raises `sandbox.unavailable` if it does not work here.
     """
@@ -71,14 +87,41 @@ class Bubblewrap:
     network: bool = False
     hide: tuple[Path, ...] = field(default=(), converter=_paths)
     show: tuple[Path, ...] = field(default=(), converter=_paths)
+    write: tuple[Path, ...] = field(default=(), converter=_real_paths)
+    max_memory: int | None = None
+    max_processes: int | None = None
     program: Path = field(default=Path("bwrap"), converter=_find_program)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.network, bool):
             raise invalid_argument(f"network must be True or False, not {self.network!r}.")
+        rlimits.check("max_memory", self.max_memory)
+        rlimits.check("max_processes", self.max_processes)
+        if why := self._failure_of([ENV]):
+            raise unavailable(
+                f"The sandbox cannot start ({why}). It needs bubblewrap 0.8, "
+                "GNU env 8.31, and user namespaces: allow those in sysctl "
+                "(user.max_user_namespaces), in AppArmor, or in the container's security options."
+            )
+        if self._limits and (why := self._failure_of([*self._limits, *rlimits.FORK])):
+            raise unavailable(
+                f"The sandbox's limits cannot be set ({why}). They need {rlimits.PRLIMIT} and "
+                "Linux 5.14, and cannot be above the host's own."
+            )
+        if self.max_processes and not self._failure_of([*rlimits.prefix(None, 1), *rlimits.FORK]):
+            raise unavailable(
+                "max_processes would not bind here, as Linux exempts root from it. "
+                "Run the host as another user."
+            )
+
+    @property
+    def _limits(self) -> list[str]:
+        return rlimits.prefix(self.max_memory, self.max_processes)
+
+    def _failure_of(self, argv: Sequence[str]) -> str | None:
         try:
             tried = subprocess.run(
-                self._command_line([ENV], _EVERYTHING, []),
+                self._command_line(argv, _EVERYTHING, []),
                 env={},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -86,21 +129,19 @@ class Bubblewrap:
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise unavailable(f"The sandbox cannot start: {describe(error)}") from error
-        if tried.returncode:
-            why = " ".join(tried.stderr.decode(errors="replace").split())[:500]
-            raise unavailable(
-                f"The sandbox cannot start ({why or tried.returncode}). It needs bubblewrap 0.8, "
-                "GNU env 8.31, and user namespaces: allow those in sysctl "
-                "(user.max_user_namespaces), in AppArmor, or in the container's security options."
-            )
+        why = " ".join(tried.stderr.decode(errors="replace").split())[:500]
+        return (why or str(tried.returncode)) if tried.returncode else None
 
     def wrap(self, launch: Launch, /) -> Sequence[str]:
         """The command line that runs `launch` in the sandbox. Raises if it cannot be confined."""
         work = launch.work_dir
-        if work.resolve() != work:
-            raise unavailable(f"The work folder {work} has been replaced with a link.")
-        if self.program.is_relative_to(work):
-            raise unavailable(f"The work folder holds {self.program}. Use a narrower one.")
+        write = () if launch.for_tenant else self.write  # tenants would meet there
+        for path in (work, *write):
+            what = f"The {'work folder' if path == work else 'writable path'}"
+            if path.resolve() != path:
+                raise unavailable(f"{what} {path} has been replaced with a link.")
+            if self.program.is_relative_to(path):
+                raise unavailable(f"{what} holds {self.program}. Use a narrower one.")
         with suppress(OSError):  # what is not there yet cannot be covered
             launch.home_dir.mkdir(0o700, parents=True, exist_ok=True)
         private = [*private_paths(launch.home_dir), *self.hide]
@@ -110,13 +151,16 @@ class Bubblewrap:
             private += (top / work.parent.relative_to(top).parts[0] for top in holding)
         else:
             base = _EVERYTHING
-            asked = {work, *(path.resolve() for path in self.show)}
+            asked = {work, *write, *(path.resolve() for path in self.show)}
             private += (path for path in credentials() if path.resolve() not in asked)
-        options = _mounts(work, private, launch)
+        tmpfs = ["--size", str(self.max_memory), "--tmpfs"] if self.max_memory else ["--tmpfs"]
+        options = _mounts(write, private, launch, tmpfs)
+        if self.max_memory:  # files there are memory too
+            options += [*tmpfs, "/dev/shm", "--remount-ro", "/dev"]
         if self.network:  # it may be a link into /run
             options += _if_there(Path("/etc/resolv.conf").resolve())
         options += ["--remount-ro", "/", "--chdir", os.path.realpath(launch.cwd)]
-        return self._command_line(launch.argv, base, options)
+        return self._command_line([*self._limits, *launch.argv], base, options)
 
     def _command_line(
         self, argv: Sequence[str], base: Sequence[str], options: Sequence[str]
@@ -139,17 +183,23 @@ def _if_there(path: Path) -> list[str]:
     return ["--ro-bind-try", str(path), str(path)]
 
 
-def _mounts(work: Path, private: Sequence[Path], launch: Launch) -> list[str]:
+def _mounts(
+    write: Sequence[Path], private: Sequence[Path], launch: Launch, tmpfs: list[str]
+) -> list[str]:
+    work = launch.work_dir
     hidden = {path.resolve() for path in private if path.exists()}
     if work in hidden:
         raise unavailable(f"The sandbox must hide {work}, so that cannot be the work folder.")
+    if both := hidden.intersection(write):
+        raise unavailable(f"The sandbox must hide {min(both)}, so that cannot be in `write`.")
     # A command that moved a folder on the way to a hidden one would uncover it for the next.
     # A mount point cannot be moved, but a link can always be replaced.
-    pinned = {work}
-    for path in filter(Path.exists, private):
+    roots = {work, *write, *(m.path for m in launch.mounts if m.is_writable and m.source == m.path)}
+    pinned = set(roots)
+    for path in filter(Path.exists, (*private, *(m.path for m in launch.mounts if not m.source))):
         for step in _steps(path):
-            inner = (at for at in (step, *step.parents) if at in hidden or at == work)
-            if next(inner, None) == work:
+            inner = (at for at in (step, *step.parents) if at in hidden or at in roots)
+            if next(inner, None) in roots:
                 if step.is_symlink():
                     raise unavailable(
                         f"The sandbox cannot hide {path}, since a command could change the link "
@@ -158,8 +208,11 @@ def _mounts(work: Path, private: Sequence[Path], launch: Launch) -> list[str]:
                 pinned.add(step)
     temporary = filter(os.path.isdir, (*SCRATCH, launch.env.get("TMPDIR", "")))
     scratch = {Path(path).resolve() for path in temporary if os.path.isabs(path)}
-    mounts = {path: ["--tmpfs"] for path in scratch if not path.is_relative_to(work)}
+    mounts = {path: tmpfs for path in scratch if not any(map(path.is_relative_to, roots))}
     mounts |= {path: ["--bind", str(path)] for path in pinned}
+    for mount in launch.mounts:
+        bind = "--bind" if mount.is_writable else "--ro-bind"
+        mounts[mount.path] = [bind, str(mount.source)] if mount.source else tmpfs
     mounts |= {path: ["--tmpfs"] if path.is_dir() else ["--ro-bind", os.devnull] for path in hidden}
     options = [word for path in sorted(mounts) for word in (*mounts[path], str(path))]
     sealed = sorted(filter(Path.is_dir, hidden - scratch))  # last, as `work` may lie inside one

@@ -23,6 +23,30 @@ _UNPACK = f'eval "${CARRIER}" && unset {CARRIER} && exec "$@"'
 _EXPORTABLE = re.compile(r"(?!(E?UID|PPID|SHELLOPTS|BASH\w+)$)[A-Za-z_]\w*", re.ASCII)
 
 
+@frozen
+class Mount:
+    """What a command is to find at `path`: the host's `source`, or with None an empty folder."""
+
+    path: Path
+    source: Path | None
+    is_writable: bool = field(kw_only=True)
+
+
+class SandboxedWorktree(Protocol):
+    """A git worktree, as a sandbox needs it."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    def mounts(self) -> Sequence[Mount]: ...
+
+    def before_command(self) -> None:
+        """This blocks."""
+
+    def sync(self) -> None:
+        """Bring a command's commits to the repository. This blocks."""
+
+
 @frozen(kw_only=True)
 class Launch:
     """One command that is about to start."""
@@ -34,6 +58,7 @@ class Launch:
     work_dir: Path
     home_dir: Path  # Callboard's own, which holds keys and every session's log
     for_tenant: bool = False  # then it must not see other tenants' work folders
+    mounts: Sequence[Mount] = ()  # what it needs to commit in its worktree, if it has one
 
 
 class Launcher(Protocol):
@@ -73,6 +98,7 @@ class Confinement:
     work_dir: Path
     home_dir: Path
     for_tenant: bool = False
+    worktree: SandboxedWorktree | None = None
 
     def wrap(self, argv: Sequence[str], command: Command) -> list[str] | None:
         """None if the command is to start as it is."""
@@ -91,6 +117,7 @@ class Confinement:
             work_dir=self.work_dir,
             home_dir=self.home_dir,
             for_tenant=self.for_tenant,
+            mounts=self.worktree.mounts() if self.worktree else (),
         )
         try:
             wrapped = self.launcher.wrap(launch)

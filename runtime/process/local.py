@@ -22,7 +22,7 @@ from callboard.actors.state.screen import is_plain
 from callboard.messages.commands import Command
 from callboard.messages.errors import CallboardError, out_of_descriptors
 from callboard.process import stdin_readers
-from callboard.process.launchers import CARRIER, Confinement, outer_environment
+from callboard.process.launchers import CARRIER, Confinement, SandboxedWorktree, outer_environment
 from callboard.process.reaper import signal_sessions
 from callboard.process.spool import Spool
 from callboard.process.watchdog import Watchdog, exit_descriptor, out_of_reach, shell
@@ -53,7 +53,8 @@ class LocalProcesses:
             if wrapped := self._confinement.wrap(argv, command):
                 argv = wrapped
                 command = evolve(command, env=outer_environment(command.env))
-            return LocalProcess(argv, command, spool, self._threads, self._watchdog)
+            worktree = self._confinement.worktree
+            return LocalProcess(argv, command, spool, self._threads, self._watchdog, worktree)
         except (OSError, ValueError) as error:
             why = out_of_descriptors(error) or error
             raise CallboardError("process.not_started", f"cannot start: {why}") from error
@@ -61,8 +62,15 @@ class LocalProcesses:
 
 class LocalProcess:
     def __init__(
-        self, argv: list[str], command: Command, spool: Spool, threads: Threads, watchdog: Watchdog
+        self,
+        argv: list[str],
+        command: Command,
+        spool: Spool,
+        threads: Threads,
+        watchdog: Watchdog,
+        worktree: SandboxedWorktree | None = None,
     ) -> None:
+        self._worktree = worktree
         self._spool = spool
         self._threads = threads
         self._loop = asyncio.get_running_loop()
@@ -115,6 +123,11 @@ class LocalProcess:
             self.close()
         if rest := self._decoder.decode(b"", final=True):
             on_output(rest)
+        if self._worktree:
+            try:
+                await self._threads.run(self._worktree.sync)
+            except CallboardError as error:
+                on_output(f"\n[new commits have not reached the repository: {error.message}]\n")
         if self._child.returncode is None:
             on_output(LEFT_RUNNING)
             return 1

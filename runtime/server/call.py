@@ -96,7 +96,7 @@ class Admitted:
             settings, host = config.settings, config.host
             is_unknown = self.action == "drive" and getattr(config.refusal, "code", "") == BLOCKED
             if is_unknown or host.agents.may_need_folder(host.defaults, settings):
-                await self._require_own(settings.work_dir)
+                await self._require_own(settings.given_folder)
             if not settings.for_tenant:
                 await session.send(Restrict())
         return session
@@ -113,7 +113,7 @@ class Admitted:
             agents, defaults = config.host.agents, config.host.defaults
             theirs = agents.defaults(defaults, SessionAgent(agent=name))
             if name not in agents.by_name or agents.may_need_folder(defaults, theirs):
-                await self._require_own(config.settings.work_dir)
+                await self._require_own(config.settings.given_folder)
 
     @property
     def is_tenant(self) -> bool:
@@ -159,6 +159,10 @@ class Admitted:
             await run(tenants.make, Path(self._roots[0]))
         return await run(_confined, work_dir or ".", self._roots)
 
+    async def require_repository(self, folder: Path) -> None:
+        """A worktree holds the whole repository, so its top must be within the roots too."""
+        await self.folder(str(await self.host.threads.run(_top_of_repository, folder)))
+
     @property
     def _roots(self) -> Sequence[StrPath]:
         if self.grant.work_roots is not None:
@@ -188,6 +192,10 @@ async def _metadata_of(host: HostPort, session_id: str) -> JsonObject:
         if error.code == "store.unavailable":  # which must not pass for another tenant's session
             raise
     return {}
+
+
+def _top_of_repository(folder: Path) -> Path:
+    return next((top for top in (folder, *folder.parents) if (top / ".git").exists()), folder)
 
 
 def _confined(work_dir: str, roots: Sequence[StrPath]) -> Path:

@@ -11,6 +11,7 @@ from attrs import asdict, evolve
 from callboard.actors.ports import IndexedStore, Listing, Page, UsageQuery
 from callboard.api.session import handle
 from callboard.host.stored import require_metadata
+from callboard.host.worktrees import require_one
 from callboard.messages import http, requests
 from callboard.messages.checks import checked_metadata
 from callboard.messages.errors import CallboardError, already_exists, invalid_argument, not_found
@@ -135,6 +136,9 @@ async def _create_session(call: Admitted, request: requests.CreateSession) -> St
     try:
         must_exist = folder if request.work_dir else None  # the default need not, until it is used
         config = await call.host.config(request.id, overrides, must_exist, agent)
+        if request.worktree:
+            await call.require_repository(folder)
+            config = evolve(config, wants_worktree=True)
         session = await call.host.create(
             config, checked_metadata(metadata), exist_ok=False, history=request.history
         )
@@ -146,6 +150,8 @@ async def _create_session(call: Admitted, request: requests.CreateSession) -> St
         existing = await call.caller.admit("read", request.id)
         require_metadata(request.id, existing.metadata, metadata)
         session = await existing.session()
+        if request.worktree:
+            require_one(session.id, (await session.config()).settings.worktree)
     return await session.send(requests.GetStatus())
 
 

@@ -27,7 +27,7 @@ from callboard.providers.config.credentials import KEY_HEADERS
 from callboard.settings.settings import Logged, Settings, logged_as, narrowest, same
 
 _CHOICES, _GUARDED = logged_as(Logged.CHOICE), logged_as(Logged.GUARD)
-_WHOLLY = ("work_dir", "for_tenant", *logged_as(Logged.FIELD), *_CHOICES)
+_WHOLLY = ("work_dir", "worktree", "for_tenant", *logged_as(Logged.FIELD), *_CHOICES)
 _FOLLOWED = (
     "instructions",
     "tools",
@@ -67,6 +67,7 @@ def creation(settings: Settings, host: Settings, given: Mapping[str, Any]) -> ev
         model=settings.model_name,
         own_model=is_own("model", settings, host),
         agent=settings.agent,
+        worktree=settings.worktree,
         **{**_fields(settings, host, _chosen(given), given), **budgets},
     )
 
@@ -139,6 +140,7 @@ def restored(
         base,
         **{name: value for name, value in from_log.items() if name not in followed},
         work_dir=Path(logged.work_dir),
+        worktree=logged.worktree,
         model=base.model if has_model and "model" not in lacks else logged.model,
         launcher=launcher,
         turn_budget=logged.turn_budget or base.turn_budget,

@@ -19,7 +19,7 @@ from callboard.mcp.config import McpServers, from_mapping
 from callboard.messages.checks import checked_text
 from callboard.messages.errors import invalid_argument
 from callboard.messages.json_safe import JsonObject
-from callboard.messages.values import Budget, Limits, ModelSettings, Permission
+from callboard.messages.values import Budget, Limits, ModelSettings, Permission, Worktree
 from callboard.process.launchers import Launcher, confines
 from callboard.providers.config.credentials import KEY_HEADERS
 from callboard.settings import models
@@ -166,6 +166,7 @@ class Settings:
 
     # These are not overrides. A load works them out.
     work_dir: Path = Path()
+    worktree: Worktree | None = None
     agent: str | None = None
     was_handed_on: bool = False  # by a model
     agent_hooks: tuple[Hook, ...] = ()  # after the Harness's
@@ -220,6 +221,13 @@ class Settings:
             coding if self.agents_md is None else self.agents_md,
             coding if self.skills is None else self.skills,
         )
+
+    @property
+    def given_folder(self) -> Path:
+        """The work folder, or the one that its worktree was made from."""
+        if self.worktree and self.work_dir.is_relative_to(self.worktree.folder):
+            return Path(self.worktree.origin)
+        return self.work_dir
 
     @property
     def needs_folder(self) -> bool:

@@ -25,6 +25,13 @@ class Bounds:
         self._roots = [workspace.work_dir, *(path.resolve() for path in allowed)]
         if confinement.launcher is None:
             self._roots.append(workspace.work_dir.resolve())
+        if not confinement.for_tenant:
+            self._roots += map(Path, getattr(confinement.launcher, "write", ()))
+        self._read_only: list[Path] = []
+        if worktree := confinement.worktree:
+            self._roots.append(worktree.folder)
+            if not reading:  # else the file tools could do what its commands cannot
+                self._read_only = [m.path for m in worktree.mounts() if m.path != worktree.folder]
         keys = {path.resolve() for path in credentials()}.difference(self._roots)
         private = (*private_paths(confinement.home_dir), *getattr(confinement.launcher, "hide", ()))
         self.hidden = keys | {Path(path).resolve() for path in private}
@@ -43,6 +50,8 @@ class Bounds:
             return path
         if not any(map(path.is_relative_to, self._roots)):
             raise ToolError(f"{name} is outside the work folder, {self._work_dir}")
+        if any(map(path.is_relative_to, self._read_only)):
+            raise ToolError(f"{name} belongs to git, and is read-only in the sandbox")
         innermost = max(filter(path.is_relative_to, (*self._roots, *self.hidden)))
         if innermost in self.hidden or path.is_relative_to(self._logs) or self._is_key(path):
             raise ToolError(f"{name} is hidden, as it may hold keys or other sessions' logs")

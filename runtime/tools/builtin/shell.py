@@ -61,6 +61,8 @@ async def exec_command(
     cwd = workspace.work_dir / (workdir or "")
     if not await workspace.threads.run(os.path.isdir, cwd):
         raise ToolError(f"workdir {cwd} is not a folder")
+    if worktree := workspace.confinement.worktree:
+        await workspace.threads.run(worktree.before_command)
     spawned = table.ask(Spawn, Command(cmd, cwd, command_environment(workspace.env), tty))
     try:
         process_id, process = await spawned

@@ -1,0 +1,283 @@
+"""Sessions in worktrees of temporary repositories, with real git and the real sandbox."""
+
+import asyncio
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from callboard import client, coding_tools, subagent
+from callboard.git.command import run_git
+from callboard.sandbox import Bubblewrap
+from callboard.server import Grant
+from callboard.testing import ScriptedModel, call
+from tests.support import fails, missing, results
+
+OK = "process exited with code 0"
+COMMIT = "echo $RANDOM$$ > new.txt && git add . && git commit -qm new"
+
+
+def git(folder, *arguments):
+    identity = "-c", "user.name=User", "-c", "user.email=user@example.com"
+    return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True).strip()
+
+
+def start_repository(folder):
+    (folder / "src").mkdir(parents=True)
+    (folder / "src/a.txt").write_text("a\n")
+    git(folder, "init", "-qb", "main")
+    git(folder, "add", ".")
+    git(folder, "commit", "-qm", "first")
+    return folder
+
+
+def branches(repo):
+    return git(repo, "branch", "--format=%(refname:short)").split()
+
+
+@cache
+def sandbox():
+    if not shutil.which("bwrap"):
+        missing("bubblewrap")
+    return Bubblewrap()
+
+
+@pytest.fixture
+def repo(work, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # no identity, and none of the user's settings
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    return start_repository(work)
+
+
+def obey(request):
+    """Run the prompt as a command, and answer with its output."""
+    last = request.messages[-1]
+    if last.results:
+        return last.results[0].text
+    if last.text.startswith("delegate "):
+        return call("subagent", prompt=last.text.removeprefix("delegate "))
+    if last.text.startswith("write "):
+        return call("write", file_path=last.text.removeprefix("write "), content="x")
+    return call("exec_command", cmd=last.text, yield_time_ms=300_000)
+
+
+@pytest.fixture
+def coder(host):
+    async def start(**options):
+        tools = [*coding_tools(), subagent()]
+        return await host(ScriptedModel(default=obey), tools=tools, **options)
+
+    return start
+
+
+async def sh(session, command):
+    return (await session.run(command)).text
+
+
+async def tree_of(session):
+    return (await session.status()).worktree
+
+
+@pytest.mark.slow
+async def test_twenty_sandboxed_sessions_each_commit_their_own_change(coder, repo):
+    harness = await coder(launcher=sandbox())
+
+    async def one(n):
+        session = await harness.create_session(id=f"s{n}", work_dir=repo, worktree=True)
+        assert await sh(session, f"echo {n} > {n}.txt && git add . && git commit -qm {n}") == OK
+        return (await tree_of(session)).branch
+
+    made = await asyncio.gather(*map(one, range(20)))
+    for n, branch in enumerate(made):
+        assert git(repo, "diff", "--name-only", "main", branch) == f"{n}.txt"
+    assert git(repo, "status", "--porcelain") == ""
+    git(repo, "merge", "-q", "--no-edit", *made)
+    for n in range(20):
+        await harness.delete_session(f"s{n}")
+    assert (branches(repo), len(list(repo.glob("*.txt")))) == (["main"], 20)
+    assert list((harness.home_dir / "worktrees").iterdir()) == []
+    git(repo, "fsck", "--no-dangling")
+
+
+async def test_the_sandbox_leaves_the_rest_of_the_repository_as_it_was(coder, repo):
+    harness = await coder(launcher=sandbox())
+    await harness.create_session(id="other", work_dir=repo, worktree=True)
+    session = await harness.create_session(id="s", work_dir=repo, worktree=True)
+
+    def files():
+        return {p: p.read_bytes() for p in repo.rglob("*") if p.is_file() and "s" not in p.parts}
+
+    before = files()
+    refused = [
+        "git branch -f callboard/other/work $(git commit-tree -m x HEAD^{tree})",
+        "git update-ref -d refs/heads/main",
+        "git config core.fsmonitor x",
+        "git pack-refs --all",
+        *(f"touch {repo}/.git/{name}" for name in ("hooks/pre-commit", "shared-objects/x", "HEAD")),
+        *(f"rm {repo}/.git/worktrees/s/{n}" for n in ("commondir", "gitdir", "config.worktree")),
+        "rm .git",
+        "echo x > .git",
+    ]
+    script = "".join(f"({line}) 2>/dev/null && echo 'ran {line}'\n" for line in refused)
+    script += f"ln -s {repo}/src/a.txt {repo}/.git/worktrees/s/ORIG_HEAD.link\n"
+    assert await sh(session, f"{script}rm -rf {repo}/.git/objects/* 2>/dev/null; true") == OK
+    assert "read-only" in await sh(session, "write .git")
+    assert files() == before
+    assert not (repo / ".git/worktrees/s/ORIG_HEAD.link").exists()
+
+
+async def test_an_object_under_a_false_name_does_not_reach_the_repository(coder, repo):
+    session = await (await coder(launcher=sandbox())).create_session(work_dir=repo, worktree=True)
+    (repo / "later.txt").write_text("the user's\n")
+    name = git(repo, "hash-object", "later.txt")
+    await sh(
+        session,
+        f"o=$(echo false | git hash-object -w --stdin); cd {repo}/.git/objects; "
+        f"mkdir -p {name[:2]}; mv ${{o:0:2}}/${{o:2}} {name[:2]}/{name[2:]}",
+    )
+    git(repo, "add", "later.txt")
+    assert git(repo, "cat-file", "-p", name) == "the user's"
+    assert await sh(session, COMMIT) == OK
+
+
+async def test_commits_pass_both_ways_across_a_gc_a_restart_and_a_subagent(coder, repo):
+    first = await coder(launcher=sandbox())
+    session = await first.create_session(id="s", work_dir=repo / "src", worktree=True)
+    tree = await tree_of(session)
+    assert await sh(session, f"{COMMIT} && git repack -dql") == OK
+    await first.close()
+    git(tree.folder, "commit", "--allow-empty", "-qm", "by hand")
+    git(repo, "commit", "--allow-empty", "-qm", "second")
+    git(repo, "gc", "-q", "--prune=now")
+    second = await coder(launcher=sandbox())
+    for _ in range(2):  # when it is stored, and when it is open
+        session = await second.create_session(
+            id="s", work_dir=repo / "src", worktree=True, exist_ok=True
+        )
+    assert await sh(session, f"delegate git rebase -q main && {COMMIT}") == OK
+    log = git(repo, "log", "--format=%an: %s", tree.branch).splitlines()
+    assert log == [
+        "Callboard: new",
+        "User: by hand",
+        "Callboard: new",
+        "User: second",
+        "User: first",
+    ]
+    assert git(repo, "diff", "--name-only", "main", tree.branch) == "src/new.txt"
+    assert git(tree.folder, "status", "--porcelain") == ""
+
+
+@pytest.mark.parametrize(
+    ("command", "keeps_folder", "keeps_branch"),
+    [
+        ("true", False, False),
+        (COMMIT, False, True),
+        ("echo b > src/a.txt", True, True),
+        ("git config status.showUntrackedFiles no; touch new.txt", True, True),
+        (f"git checkout -q --detach && {COMMIT}", True, True),
+        ("git update-index --assume-unchanged src/a.txt; echo b > src/a.txt", True, True),
+    ],
+)
+async def test_deletion_keeps_what_is_not_merged(coder, repo, command, keeps_folder, keeps_branch):
+    git(repo, "config", "user.name", "User")
+    git(repo, "config", "user.email", "user@example.com")
+    harness = await coder()
+    session = await harness.create_session(id="s", work_dir=repo, worktree=True)
+    tree = await tree_of(session)
+    assert await sh(session, command) == OK
+    await harness.delete_session("s")
+    kept = Path(tree.folder).exists(), tree.branch in branches(repo)
+    assert kept == (keeps_folder, keeps_branch)
+    again = await tree_of(await harness.create_session(id="s", work_dir=repo, worktree=True))
+    assert (again.branch != tree.branch) == keeps_branch
+
+
+async def test_a_fork_keeps_the_worktree_until_it_goes_too(coder, repo):
+    harness = await coder()
+    source = await harness.create_session(id="s", work_dir=repo, worktree=True)
+    fork = await source.fork()
+    await harness.delete_session("s")
+    assert "callboard/s/work" in await sh(fork, "git branch --show-current")
+    await harness.delete_session(fork.id)
+    assert branches(repo) == ["main"]
+
+
+async def test_our_git_runs_no_program_of_the_repository(coder, repo, tmp_path, monkeypatch):
+    (program := tmp_path / "program").write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+    program.chmod(0o755)
+    for hook in ("post-checkout", "reference-transaction", "post-index-change"):
+        shutil.copy(program, repo / ".git/hooks" / hook)
+    (repo / ".git/info/attributes").write_text("* filter=a=b\n")
+    for key in ("core.fsmonitor", "filter.a=b.smudge", "filter.a=b.clean", "filter.a=b.process"):
+        git(repo, "config", key, str(program))
+    git(repo, "config", "filter.a=b.required", "true")
+    monkeypatch.setenv("GIT_CONFIG_PARAMETERS", f"'core.fsmonitor={program}'")
+    harness = await coder()
+    tree = await tree_of(await harness.create_session(id="s", work_dir=repo, worktree=True))
+    Path(tree.folder, "src/a.txt").write_text("a\n")
+    await harness.delete_session("s")
+    assert (branches(repo), (tmp_path / "ran").exists()) == (["main"], False)
+    with fails("git.failed", "git nonsense failed"):
+        run_git(["nonsense"], repo)
+
+
+async def test_a_refused_creation_leaves_nothing(coder, repo, tmp_path):
+    harness = await coder()
+    (empty := tmp_path / "empty").mkdir()
+    with fails("worktree.unavailable", "needs a git repository"):
+        await harness.create_session(work_dir=empty, worktree=True)
+    git(empty, "init", "-q")
+    with fails("worktree.unavailable", "no commit"):
+        await harness.create_session(work_dir=empty, worktree=True)
+    with fails("argument.invalid", "worktree"):
+        await harness.create_session(work_dir=repo, worktree="yes")
+    await (await harness.create_session(id="plain", work_dir=repo)).close()
+    with fails("session.exists"):
+        await harness.create_session(id="plain", work_dir=repo, worktree=True)
+    with fails("session.conflict", "no worktree"):
+        await harness.create_session(id="plain", work_dir=repo, worktree=True, exist_ok=True)
+    with fails("argument.invalid", "configure"):
+        await (await coder(configure=lambda *_: 1)).create_session(work_dir=repo, worktree=True)
+    assert (branches(repo), list((harness.home_dir / "worktrees").iterdir())) == (["main"], [])
+
+
+async def test_a_bare_repository_and_a_linked_worktree_serve_as_the_origin(coder, repo, tmp_path):
+    git(repo, "clone", "-q", "--bare", ".", tmp_path / "bare")
+    git(repo, "worktree", "add", "-q", tmp_path / "linked")
+    harness = await coder(launcher=sandbox())
+    for name in ("bare", "linked"):
+        session = await harness.create_session(id=name, work_dir=tmp_path / name, worktree=True)
+        assert await sh(session, COMMIT) == OK
+        assert git(tmp_path / name, "log", "-1", "--format=%s", f"callboard/{name}/work") == "new"
+
+
+async def test_a_tenant_gets_a_worktree_of_its_own_repository_only(serve, repo):
+    own = repo / "north"
+    own.mkdir()
+
+    async def authorize(access):
+        return Grant(metadata={"tenant": "north"}, work_roots=[own])
+
+    api = await serve(
+        default=obey,
+        tools=coding_tools(),
+        launcher=sandbox(),
+        server={"services": {"auth": authorize}},
+    )
+    async with client.Harness(api.url, token="north") as remote:
+        with fails("session.outside_roots"):
+            await remote.create_session(worktree=True)
+        (own / ".git").write_text(f"gitdir: {repo}/.git\n")
+        with fails("worktree.unavailable"):
+            await remote.create_session(worktree=True)
+        (own / ".git").unlink()
+        start_repository(own)
+        session = await remote.create_session(worktree=True)
+        assert await sh(session, COMMIT) == OK
+        assert git(own, "log", "-1", "--format=%s", (await tree_of(session)).branch) == "new"
+        (own / ".git/objects/info/alternates").write_text(f"{repo}/.git/objects\n")
+        await session.run("true")
+        assert "alternates" in results(api.model.requests[-1])[-1].text
+    assert branches(repo) == ["main"]
