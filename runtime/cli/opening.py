@@ -22,7 +22,7 @@ from callboard.process.environment import NON_INTERACTIVE
 from callboard.providers.config.credentials import VARIABLE
 from callboard.providers.config.endpoints import Config
 from callboard.providers.local import embedded
-from callboard.sandbox import Launcher
+from callboard.sandbox import Bubblewrap, Launcher
 from callboard.settings.folders import existing_folder
 from callboard.settings.models import members
 
@@ -38,6 +38,10 @@ _PROVIDER_KEYS = (*_TOKENS, *(f"{name}_API_KEY" for name in _PROVIDERS.split()))
 
 def chosen_model(flag: str | None) -> str | None:
     return flag or os.environ.get("CALLBOARD_MODEL") or None
+
+
+def launcher_for(sandbox: bool, network: bool) -> Bubblewrap | None:
+    return Bubblewrap(network=network) if sandbox or network else None
 
 
 @frozen(kw_only=True)
