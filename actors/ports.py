@@ -284,7 +284,7 @@ def next_page(session_id: str, after: int, until: int | None) -> Page:
 class Listing:
     """Asks for the sessions that have all of `metadata`, and come after the id `before`.
 
-    Only an IndexedStore is given `state`, `query` or `order`.
+    Only an IndexedStore is given `state`, `query`, `order` or `children`.
     """
 
     limit: int
@@ -294,6 +294,7 @@ class Listing:
     state: State | None = None
     query: str | None = None  # each of its words begins one in the name or the first prompt
     order: Order = "created"
+    children: bool = True  # False leaves out the sessions that have a parent
 
     @classmethod
     def of(cls, request: ListSessions, metadata: JsonObject) -> Listing:

@@ -164,6 +164,7 @@ class ListSessions(Request[list[SessionInfo]]):
     state: Annotated[State, checks.one_of(State)] | None = None
     query: Text | None = None
     order: Annotated[Order, checks.one_of(Order)] = "created"
+    children: Flag = True
 
 
 @frozen(kw_only=True)

@@ -101,9 +101,9 @@ class Agent:
         folder = cwd and await asyncio.to_thread(os.path.realpath, cwd)
         with _as_rpc_errors():
             while True:
-                page = await self._harness.list_sessions(limit=PAGE, before=cursor)
+                page = await self._harness.list_sessions(limit=PAGE, before=cursor, children=False)
                 cursor = page[-1].id if len(page) == PAGE else None
-                used = (info for info in page if info.preview and not info.parent)
+                used = (info for info in page if info.preview)
                 found = [_listed(info) for info in used if folder in (None, info.work_dir)]
                 if found or not cursor:
                     return schema.ListSessionsResponse(sessions=found, next_cursor=cursor)

@@ -256,13 +256,16 @@ class Harness:
         state: State | None = None,
         query: str | None = None,
         order: Order = "created",
+        children: bool = True,
     ) -> list[SessionInfo]:
         """Stored sessions, newest first. For the next page, pass the last id as `before`.
 
         `query` matches words of the name and the first prompt. With `order="updated"`, those that
-        were last active come first.
+        were last active come first. `children=False` leaves out the sessions of subagents.
         """
-        asked = ListSessions(limit=limit, before=before, state=state, query=query, order=order)
+        asked = ListSessions(
+            limit=limit, before=before, state=state, query=query, order=order, children=children
+        )
         return await self._registry.sessions(Listing.of(asked, checked_metadata(metadata)))
 
     async def read_history(

@@ -107,8 +107,8 @@ def cancel_on_signals() -> None:
 async def latest_session(harness: Harness, work_dir: Path | None) -> str:
     """The id of the session that the user last worked in, in this folder."""
     folder = str(existing_folder(work_dir or Path()))
-    everywhere = await harness.list_sessions(limit=sys.maxsize)
-    here = [info for info in everywhere if info.work_dir == folder and not info.parent]
+    everywhere = await harness.list_sessions(limit=sys.maxsize, children=False)
+    here = [info for info in everywhere if info.work_dir == folder]
     if not here:
         text = f"There is no session to continue in {folder}. See: callboard sessions"
         raise CallboardError("session.not_found", text)

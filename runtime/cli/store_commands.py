@@ -32,6 +32,7 @@ async def sessions(
     state: State | None = None,
     order: Order = "created",
     limit: int = 50,
+    children: bool = False,
     follow: bool = False,
     json: Json = False,
     store: Store = None,
@@ -44,6 +45,7 @@ async def sessions(
         state: Only sessions in this state.
         order: With updated, those that were last active come first.
         limit: The most to list.
+        children: Also list the sessions of subagents.
         follow: Then print each session that the running server creates, closes or deletes.
     """
     screen, is_search = Screen(as_json=json), bool(query or state)
@@ -53,7 +55,9 @@ async def sessions(
         harness = await stack.enter_async_context(_reader(home, store_for(store)))
         following = serving.changes(harness.home_dir)
         changes = await stack.enter_async_context(following) if follow else None
-        found = await harness.list_sessions(limit=limit, state=state, query=query, order=order)
+        found = await harness.list_sessions(
+            limit=limit, state=state, query=query, order=order, children=children
+        )
         listings.sessions(found, screen, is_search=is_search)
         if changes:
             sys.stdout.flush()

@@ -110,6 +110,7 @@ class Client:
         state: State | None = None,
         query: str | None = None,
         order: Order = "created",
+        children: bool = True,
     ) -> list[SessionInfo]:
         """Stored sessions, newest first. For the next page, pass the last id as `before`."""
         request = requests.ListSessions(
@@ -119,6 +120,7 @@ class Client:
             state=state,
             query=query,
             order=order,
+            children=children,
         )
         found: list[SessionInfo] = []
         while True:

@@ -17,8 +17,8 @@ from callboard.messages.values import SessionInfo
 from callboard.postgres import standings
 from callboard.postgres.refolding import Refolder, Stale
 from callboard.storage.describing import as_created, matches, page_of, size_of, with_standing
-from callboard.storage.index import tags
 from callboard.storage.records import creation
+from callboard.storage.rows import CHILD, tags
 
 PAGE = 500  # sessions
 PAGE_BYTES = 2**20
@@ -30,7 +30,8 @@ FROM callboard_sessions WHERE id = %(id)s
 
 _CANDIDATES = """(
     SELECT key, {time} AS time FROM {source}
-    WHERE {condition} AND tags @> %(tags)s::text[] AND ({time}, key) < ({before}, %(key)s)
+    WHERE {condition} AND tags @> %(tags)s::text[] AND NOT tags && %(without)s::text[]
+      AND ({time}, key) < ({before}, %(key)s)
     ORDER BY {time} DESC, key DESC LIMIT %(limit)s
 )"""
 _ALL = "callboard_sessions"
@@ -84,6 +85,7 @@ async def sessions(
     sql = _LIST.format(candidates=" UNION ".join(_candidates(listing, search)))
     state = "unfinished" if listing.state == "running" else listing.state
     values = {"tags": tags_of(listing.metadata), "search": search, "state": state}
+    values["without"] = [] if listing.children else [CHILD]
     found: list[SessionInfo] = []
     while (wanted := min(listing.limit - len(found), PAGE)) > 0:
         if listing.max_bytes and sum(map(size_of, found)) >= listing.max_bytes:
@@ -142,6 +144,7 @@ def _checked(listing: Listing, row: _Row, standing: Standing | None) -> SessionI
     info = with_standing(created, standing, is_held=row.is_owned)
     is_wanted = (
         listing.metadata.items() <= info.metadata.items()
+        and (listing.children or not info.parent)
         and listing.state in (None, info.state)
         and (not listing.query or matches(listing.query, standing))
     )

@@ -39,7 +39,7 @@ from callboard.postgres import schema, standings, statements
 from callboard.postgres.billing import Billing
 from callboard.postgres.connection import Connection
 from callboard.postgres.database import Database
-from callboard.postgres.listing import sessions, tags_of
+from callboard.postgres.listing import sessions
 from callboard.postgres.mail import Mail
 from callboard.postgres.membership import PostgresMembership
 from callboard.postgres.presence import Presence
@@ -47,6 +47,7 @@ from callboard.postgres.refolding import Refolder
 from callboard.postgres.writer import Claim, Writer
 from callboard.storage.accounts import Account, digest
 from callboard.storage.records import creation, events_in
+from callboard.storage.rows import session_tags
 
 READERS = 2
 TIMEOUT = 30.0  # seconds for a statement, but for appends and the lease, which have the lease's
@@ -234,7 +235,7 @@ def _new(session_id: str, first: Batch, last: Batch) -> dict[str, Any]:
     return {
         "id": session_id,
         "created_at": created.ts,
-        "tags": tags_of(created.payload.metadata),
+        "tags": session_tags(created.payload),
         "last_seq": last.last_seq,
         "lines": _texts(first),
         "standing": to_json(standings.as_record(last.standing)).decode(),

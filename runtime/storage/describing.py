@@ -102,6 +102,8 @@ async def scanned(
     found: list[SessionInfo] = []
     async with aclosing(_in_order(store, listing)) as infos:
         while len(found) < listing.limit and (info := await anext(infos, None)):
+            if info.parent and not listing.children:
+                continue
             if standing := await _read_standing(store, info.id):
                 shown = with_standing(info, standing, is_held=info.id in held)
                 if listing.state in (None, shown.state) and matches(listing.query or "", standing):
@@ -120,7 +122,9 @@ async def _in_order(store: LogStore, listing: Listing) -> AsyncGenerator[Session
         for info in infos[ids.index(listing.before) :]:
             yield info
         return
-    asked = evolve(listing, limit=min(listing.limit, SCANNED_AT_ONCE), state=None, query=None)
+    asked = evolve(
+        listing, limit=min(listing.limit, SCANNED_AT_ONCE), state=None, query=None, children=True
+    )
     while page := await store.sessions(asked):
         for info in page:
             yield info

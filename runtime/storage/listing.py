@@ -20,7 +20,7 @@ from callboard.storage import jsonl
 from callboard.storage.describing import as_changed, as_created, page_of, with_standing, words
 from callboard.storage.index import Claimed, Index
 from callboard.storage.records import lines
-from callboard.storage.rows import tags
+from callboard.storage.rows import CHILD, tags
 
 ROWS_AT_ONCE = 200  # so that a long search does not keep the connection from other threads
 MAX_TAGS = 16  # in the SQL; all the metadata is checked on the sessions that it finds
@@ -69,6 +69,8 @@ def _sessions(index: Index, listing: Listing, outdated: list[Claimed]) -> Iterat
             info, size_now = _as_created(index, session_id, updated_at)
             if holder is None and size_now != size:
                 outdated.append(Claimed(session_id, token, holder))
+            if info and info.parent and not listing.children:
+                continue
             if info and listing.metadata.items() <= info.metadata.items():
                 info = with_standing(info, _standing(standing), is_held=bool(holder))
                 yield _caught_up(index, info, size) if holder and size_now > size else info
@@ -108,6 +110,9 @@ def _rows(listing: Listing, place: tuple[float, str], db: Connection) -> list[An
         if listing.state in ("running", "unfinished"):
             terms.append("(coalesce(holder, '') != '') = ?")
             values.append(listing.state == "running")
+    if not listing.children:
+        terms.append("NOT instr(tags, ?)")
+        values.append(CHILD)
     for tag in tags(listing.metadata)[:MAX_TAGS]:
         terms.append("instr(tags, ?)")
         values.append(tag.decode())

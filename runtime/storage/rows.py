@@ -15,13 +15,14 @@ from attrs import asdict, evolve
 from callboard.actors.ports import Standing
 from callboard.actors.state.session_state import SessionState
 from callboard.messages.errors import CallboardError, out_of_descriptors
-from callboard.messages.events import Event
+from callboard.messages.events import Event, SessionCreated
 from callboard.messages.json_safe import JsonObject, to_json
 from callboard.storage import jsonl
 from callboard.storage.database import PAGE_SIZE
 from callboard.storage.describing import PREVIEW_CHARS, words
 
 UNFOLDED = ""  # in place of a holder: no host has this address, so the row counts as a dead host's
+CHILD = "child"  # the tag of a session that has a parent. No hash has these letters.
 
 logger = logging.getLogger("callboard")
 
@@ -75,7 +76,7 @@ def fold(folder: Path, *, fsync: bool) -> Folded:
 def write_folded(db: sqlite3.Connection, session_id: str, token: int, folded: Folded) -> None:
     """Each write names a claim, and does nothing once the session has had a later one."""
     first = folded.first
-    hashes = b",".join(tags(first.payload.metadata)).decode() if first else None
+    hashes = ",".join(session_tags(first.payload)) if first else None
     db.execute(
         "UPDATE sessions SET created_at = ?, tags = ?, due_at = NULL WHERE id = ? AND token = ?",
         (first.ts if first else None, hashes, session_id, token),
@@ -108,6 +109,12 @@ def write_holder(db: sqlite3.Connection, session_id: str, token: int, holder: st
         "UPDATE sessions SET holder = ?1 WHERE id = ?2 AND token = ?3 AND holder IS NOT ?1",
         (holder, session_id, token),
     )
+
+
+def session_tags(created: SessionCreated) -> list[str]:
+    """What an index can select a session by, without reading its log."""
+    hashes = [tag.decode() for tag in tags(created.metadata)]
+    return [*hashes, CHILD] if created.parent else hashes
 
 
 def tags(metadata: JsonObject) -> list[bytes]:

@@ -29,8 +29,7 @@ export function sidebar(signOut, signal) {
     h("footer", link, iconButton("theme", "Switch theme", toggleTheme), iconButton("leave", "Sign out", signOut)),
   );
 
-  const name = (info) => statuses.get(info.id)?.name || info.name || info.preview || "Untitled session";
-  const title = (info) => (info.parent ? `Subagent: ${name(info)}` : name(info));
+  const title = (info) => statuses.get(info.id)?.name || info.name || info.preview || "Untitled session";
 
   const redraw = perFrame(() => {
     const words = search.value.toLowerCase();
@@ -59,7 +58,7 @@ export function sidebar(signOut, signal) {
     const known = before ? [] : [...infos.keys()];
     const found = [];
     do {
-      const page = await request("GET", "sessions", { limit: PAGE - found.length, before });
+      const page = await request("GET", "sessions", { limit: PAGE - found.length, before, children: false });
       found.push(...page);
       before = page.at(-1)?.id;
     } while (before && found.length < PAGE);
@@ -84,9 +83,10 @@ export function sidebar(signOut, signal) {
   }
 
   function onWatched(id, { type, ts, payload }) {
+    if (type === "session.created" && payload.parent) return;
     const info = infos.get(id);
     if (type === "status.update") statuses.set(id, payload.status);
-    else if (type === "session.created") infos.set(id, { id, created_at: ts, updated_at: ts, work_dir: payload.work_dir, parent: payload.parent });
+    else if (type === "session.created") infos.set(id, { id, created_at: ts, updated_at: ts, work_dir: payload.work_dir });
     else if (type === "session.closed") closed(id);
     else if (type === "session.deleted") infos.delete(id);
     else if (type === "session.forked") reload();
