@@ -270,6 +270,7 @@ class Detach:
 
     process_id: str
     notify: bool = False
+    watch: bool = False
 
 
 @frozen
@@ -283,6 +284,28 @@ class TaskCollected:
     """The model has seen this task's exit for itself, so it needs no notice."""
 
     task_id: str
+    number: int = 0  # if not 0, what it has seen is the output in that notice
+
+
+@frozen
+class Matches:
+    """What a task's watch has found since its previous notice."""
+
+    task_id: str
+    number: int  # of the notice, from 1
+    lines: tuple[str, ...]
+    more: int  # lines that matched too
+    unsearched: int  # characters that came too fast
+    ending: str | None  # why the watch ends with this
+
+
+@frozen
+class TaskMatched:
+    """The reply says whether a notice was queued. The last one of a task always is."""
+
+    reply: Reply[bool]
+    matches: Matches
+    is_last: bool
 
 
 @frozen

@@ -669,6 +669,7 @@ class BackgroundStarted(Payload):
     task_id: str
     command: str
     notify: bool = False
+    watch: bool = False  # lines of its output may wake the session
 
 
 @frozen(kw_only=True)

@@ -3,6 +3,7 @@
 `Collect` is a standing demand. Output and demands meet in this one mailbox, and every message
 ends with the same check, so a wakeup cannot be lost. A demand that ends a call's wait gets a
 `LastCollected`: at the exit, at its timeout, or when the command is found to wait for input.
+With a `search`, an OutputWatch is another such demand, and its last notice precedes the exit.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from typing import Literal, Protocol, assert_never, runtime_checkable
 
 from attrs import frozen
 
-from callboard.actors.mailbox import Actor, Dispatcher
+from callboard.actors.mailbox import Actor, Dispatcher, Nobody
 from callboard.actors.ports import Process
+from callboard.actors.process import output_watch as watch
 from callboard.actors.state.clip import Clip
 from callboard.actors.state.screen import Screen, drawn
 from callboard.messages.commands import (
@@ -28,6 +30,8 @@ from callboard.messages.commands import (
     Recipient,
     Reply,
     SendInterrupt,
+    TaskCollected,
+    TaskMatched,
     Terminate,
     Write,
 )
@@ -99,7 +103,7 @@ class Forget:
     """Nobody will ask about this process again."""
 
 
-_Own = _Output | _Ended | _Expire | _Probe | _Probed | _Escalate
+_Own = _Output | _Ended | _Expire | _Probe | _Probed | _Escalate | watch.Finished | Crashed
 ProcessMessage = Collect | Write | SendInterrupt | Terminate | Forget | _Own
 
 
@@ -107,9 +111,10 @@ class ProcessSession(Actor[ProcessMessage]):
     def __init__(
         self,
         dispatcher: Dispatcher,
-        table: Recipient[Exited | Crashed],
+        table: Recipient[Exited | TaskMatched | TaskCollected | Crashed],
         process_id: str,
         process: Process,
+        search: watch.Search | None = None,
     ) -> None:
         super().__init__(dispatcher, table)
         self._table = table
@@ -128,6 +133,14 @@ class ProcessSession(Actor[ProcessMessage]):
         self._demands: dict[Reply[Collected], asyncio.TimerHandle] = {}
         self._reason: str | None = None
         self._exit: Exit | None = None
+        self._code: int | None = None  # known before `_exit` is, while the watch finishes
+        self._has_shown = False  # a call has returned some of its output
+        self._watch: Recipient[watch.WatchMessage] = Nobody()
+        if search:
+            self._watch = watch.OutputWatch(
+                dispatcher, self.address, table, process_id, search
+            ).address
+        self._is_watched = search is not None
         self.spawn(process.run(lambda text: self.address.tell(_Output(text))), _Ended)
 
     def receive(self, message: ProcessMessage) -> None:
@@ -135,9 +148,11 @@ class ProcessSession(Actor[ProcessMessage]):
             case _Output(text):
                 self._unread.add(text)
                 self._screen.write(text)
+                self._watch.tell(watch.Output(text))
                 self._since_input = (self._since_input + text)[-TAIL_CHARS:]
                 self._note_activity()
             case Collect(reply, timeout):
+                self._watch.tell(watch.Following(timeout))
                 self._demands[reply] = self.after(timeout, _Expire(reply))
                 if timeout <= 0 and not self._is_quiet:
                     self._answer(reply, is_last=True)
@@ -160,7 +175,8 @@ class ProcessSession(Actor[ProcessMessage]):
                 self._note_activity()
                 self._process.interrupt()
             case Terminate(reason):
-                if not self._exit and not self._reason:
+                self._watch.tell(watch.Cancel())
+                if self._code is None and not self._reason:
                     self._reason = reason
                     self._process.signal(SIGTERM)
                     self.after(KILL_GRACE, _Escalate())
@@ -169,8 +185,17 @@ class ProcessSession(Actor[ProcessMessage]):
             case _Ended(code):
                 if isinstance(code, BaseException):
                     raise RuntimeError(f"lost track of {self._id}: {code!r}") from code
-                self._exit = Exit(code, self._reason, self._tail_with(self._screen.readable()[0]))
-                self._table.tell(Exited(self._id, self._exit))
+                self._code = code
+                is_followed = any(reply.wanted for reply in self._demands)
+                if self._is_watched and self._has_shown and not is_followed:
+                    self._watch.tell(watch.Finish())
+                else:  # a call is about to show the rest
+                    self._watch.tell(watch.Cancel())
+                    self._report_exit()
+            case watch.Finished():
+                self._report_exit()
+            case Crashed(error):
+                self.crashed(error)
             case Forget():
                 self.stop()
             case _:
@@ -182,11 +207,17 @@ class ProcessSession(Actor[ProcessMessage]):
             self._is_probing, self._quiet_since = True, self._activity
             self.after(self._probe_gap, _Probe())
 
+    def _report_exit(self) -> None:
+        assert self._code is not None
+        self._exit = Exit(self._code, self._reason, self._tail_with(self._screen.readable()[0]))
+        self._table.tell(Exited(self._id, self._exit))
+
     def _answer(self, reply: Reply[Collected], *, is_last: bool, use: InputUse = None) -> None:
         if not (timer := self._demands.pop(reply, None)):
             return
         timer.cancel()
         if not reply.wanted:  # output that was meant for a cancelled call waits for the next
+            self._watch.tell(watch.Following(0))
             return
         unread, self._unread = self._unread, Clip(MAX_UNREAD_CHARS)
         output = unread.head + unread.tail, unread.skipped, self._exit
@@ -194,8 +225,11 @@ class ProcessSession(Actor[ProcessMessage]):
             shown, has_lost_text = self._screen.readable()
             self._screen.clear()
             self._tail = self._tail_with(shown)
+            self._has_shown = True
+            self._watch.tell(watch.Shown(str(shown), not (shown.skipped or has_lost_text)))
             reply.tell(LastCollected(*output, shown, has_lost_text, use))
         else:
+            self._watch.tell(watch.Following(0))  # unless the call asks again
             reply.tell(Collected(*output))
 
     def _tail_with(self, shown: Clip) -> str:
@@ -239,4 +273,5 @@ class ProcessSession(Actor[ProcessMessage]):
 
     def stop(self, error: CallboardError | None = None) -> None:
         super().stop(error)
+        self._watch.tell(watch.Cancel(for_good=True))
         self._process.close()

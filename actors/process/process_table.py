@@ -13,6 +13,7 @@ from attrs import Factory, define, frozen
 
 from callboard.actors.mailbox import Actor, Address, Dispatcher
 from callboard.actors.ports import ProcessStarter
+from callboard.actors.process.output_watch import Search
 from callboard.actors.process.process_session import Forget, ProcessMessage, ProcessSession
 from callboard.messages import events
 from callboard.messages.commands import (
@@ -30,6 +31,7 @@ from callboard.messages.commands import (
     StopProcess,
     TaskCollected,
     TaskEnded,
+    TaskMatched,
     Terminate,
 )
 from callboard.messages.errors import CallboardError
@@ -43,6 +45,7 @@ DISPOSED = "command session manager disposed"
 class Spawn:
     reply: Reply[tuple[str, Address[ProcessMessage]]]
     command: Command
+    search: Search | None = None  # for the lines that are to wake the session
 
 
 @frozen
@@ -65,18 +68,21 @@ class _Entry:
     background: bool = False
     discarded: bool = False
     exit: Exit | None = None
+    early: TaskMatched | None = None  # it came before the command was a task
     waiters: list[Reply[None]] = Factory(list)
 
 
 _Request = Spawn | GetProcess | Detach | Discard | StopProcess | TaskCollected | UseStarter | Close
-TableMessage = _Request | Exited | Crashed
+TableMessage = _Request | TaskMatched | Exited | Crashed
 
 
 class ProcessTable(Actor[TableMessage]):
     def __init__(
         self,
         dispatcher: Dispatcher,
-        session: Recipient[Record | Acknowledge[Any] | TaskEnded | TaskCollected | Crashed],
+        session: Recipient[
+            Record | Acknowledge[Any] | TaskEnded | TaskMatched | TaskCollected | Crashed
+        ],
         starter: ProcessStarter,
         limits: Limits,
     ) -> None:
@@ -89,8 +95,8 @@ class ProcessTable(Actor[TableMessage]):
 
     def receive(self, message: TableMessage) -> None:
         match message:
-            case Spawn(reply, command):
-                self._spawn(reply, command)
+            case Spawn(reply, command, search):
+                self._spawn(reply, command, search)
             case GetProcess(reply, process_id):
                 if entry := self._entries.get(process_id):
                     reply.tell(entry.address)
@@ -98,8 +104,14 @@ class ProcessTable(Actor[TableMessage]):
                     reply.fail(
                         CallboardError("process.unknown", f"unknown process_id {process_id}")
                     )
-            case Detach(process_id, notify):
-                self._detach(process_id, notify)
+            case Detach(process_id, notify, watch):
+                self._detach(process_id, notify, watch)
+            case TaskMatched(_, matches):
+                entry = self._entries.get(matches.task_id)
+                if entry and entry.background:
+                    self._session.tell(message)
+                elif entry:
+                    entry.early = message
             case UseStarter(starter):
                 self._starter = starter
             case TaskCollected():
@@ -126,7 +138,12 @@ class ProcessTable(Actor[TableMessage]):
                 closer.tell(None)
             self.stop(CallboardError("process.disposed", DISPOSED))
 
-    def _spawn(self, reply: Reply[tuple[str, Address[ProcessMessage]]], command: Command) -> None:
+    def _spawn(
+        self,
+        reply: Reply[tuple[str, Address[ProcessMessage]]],
+        command: Command,
+        search: Search | None,
+    ) -> None:
         if not reply.wanted:
             return
         process_id = f"proc-{secrets.token_hex(4)}"
@@ -140,17 +157,19 @@ class ProcessTable(Actor[TableMessage]):
         except CallboardError as error:
             reply.fail(error)
             return
-        address = ProcessSession(self.dispatcher, self.address, process_id, process).address
+        address = ProcessSession(self.dispatcher, self.address, process_id, process, search).address
         self._entries[process_id] = _Entry(address, command)
         reply.tell((process_id, address))
 
-    def _detach(self, process_id: str, notify: bool) -> None:
+    def _detach(self, process_id: str, notify: bool, watch: bool) -> None:
         entry = self._entries[process_id]
         entry.background = True
         started = events.BackgroundStarted(
-            task_id=process_id, command=entry.command.line, notify=notify
+            task_id=process_id, command=entry.command.line, notify=notify, watch=watch
         )
         self._session.tell(Record(None, [started]))
+        if entry.early:
+            self._session.tell(entry.early)
         if entry.exit:
             self._ended(process_id)
 

@@ -384,6 +384,7 @@ Report = (
     | commands.Dropped
     | commands.TaskEnded
     | commands.TaskCollected
+    | commands.TaskMatched
     | commands.EndSubagents
     | commands.Crashed
 )

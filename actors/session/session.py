@@ -202,8 +202,10 @@ class Session(Actor[own.SessionMessage]):
                 shown = tail if self._settings.setup.shows_live_output else ""
                 for notice in self._state.owed_notices(shown):
                     self._enqueue(Prompt(notice))
-            case commands.TaskCollected(task_id):
-                self._queue.tell(commands.Withdraw(notices.prompt_id(task_id), "collected"))
+            case commands.TaskMatched():
+                self._queue_matches(message)
+            case commands.TaskCollected(task_id, number):
+                self._queue.tell(commands.Withdraw(notices.prompt_id(task_id, number), "collected"))
             case own.Fetched(prompt_id, found):
                 self._subscribers.settle_from(prompt_id, found)
             case own.Finished(_, asyncio.CancelledError()):
@@ -379,6 +381,19 @@ class Session(Actor[own.SessionMessage]):
             or self._state.refusal_of(prompt.queued, self._settings.setup.settings.limits)
             or self._settings.setup.share.refusal()
         )
+
+    def _queue_matches(self, offer: commands.TaskMatched) -> None:
+        """A watch waits for room in the queue, and for its previous notice to leave it."""
+        matches, state, setup = offer.matches, self._state, self._settings.setup
+        task = state.tasks[matches.task_id]
+        notice = notices.of_output(task, matches, with_lines=setup.shows_live_output)
+        is_behind = notices.prompt_id(task.id, matches.number - 1) in state.queued
+        is_taken = offer.is_last or not (
+            is_behind or state.refusal_of(notice, setup.settings.limits)
+        )
+        if is_taken:
+            self._enqueue(Prompt(notice))
+        offer.reply.tell(is_taken)
 
     def _clear_queue(self, reply: Reply[Any]) -> None:
         self._leaving = set(self._state.queued)

@@ -130,7 +130,7 @@ def _near_paths(walk: Walk, top: Path, pattern: str) -> list[str]:
     return near
 
 
-def _compile_regex(pattern: str) -> regex.Pattern[str]:
+def compile_regex(pattern: str) -> regex.Pattern[str]:
     """Unlike `re`, `regex` has a timeout and releases the GIL, so no search can stall the host."""
     import regex
 
@@ -151,7 +151,7 @@ def _compile_regex(pattern: str) -> regex.Pattern[str]:
 
 
 def grep(walk: Walk, top: Path, pattern: str) -> str:
-    compiled, loose = _compile_regex(_in_either_form(pattern)), _loosened(pattern)
+    compiled, loose = compile_regex(_in_either_form(pattern)), _loosened(pattern)
     skipped = _Skipped(walk)
     near: list[str] = []
 
@@ -205,7 +205,7 @@ def _loosened(pattern: str) -> regex.Pattern[str] | None:
     """It ignores case, and also finds the pattern as plain text, such as `rows[0]`."""
     if len(pattern) <= _SHORT_PATTERN:
         with suppress(ToolError):
-            return _compile_regex(f"(?i){pattern}|{re.escape(pattern)}")
+            return compile_regex(f"(?i){pattern}|{re.escape(pattern)}")
     return None
 
 

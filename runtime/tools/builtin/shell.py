@@ -26,6 +26,7 @@ from callboard.process.environment import (
     command_environment,
 )
 from callboard.process.spool import Spool
+from callboard.tools.builtin.watched_lines import search_for
 from callboard.tools.context import CallContext
 
 MAX_WINDOW_MS = 600_000
@@ -47,6 +48,7 @@ async def exec_command(
     yield_time_ms: int = 10_000,
     notify_on_exit: bool = False,
     tty: bool = False,
+    notify_on_output: str | None = None,
 ) -> ToolResult:
     """Run a shell command in the work folder, or in `workdir`, and return its output.
 
@@ -54,14 +56,19 @@ async def exec_command(
     you get a process_id for input_command and kill_command. Its stdin is open, so give rg a path.
     Do not put servers in the background with `&`: what a command leaves behind is killed when it
     exits. With `notify_on_exit` you are told when it ends, so you can end your turn rather than
-    poll. `tty` gives it a terminal.
+    poll. With `notify_on_output`, a regular expression, you are told of each later line that
+    matches it. `tty` gives it a terminal.
     """
     workspace = context.workspace
     table = workspace.processes
     cwd = workspace.work_dir / (workdir or "")
     if not await workspace.threads.run(os.path.isdir, cwd):
         raise ToolError(f"workdir {cwd} is not a folder")
-    spawned = table.ask(Spawn, Command(cmd, cwd, command_environment(workspace.env), tty))
+    search = await search_for(notify_on_output, workspace) if notify_on_output else None
+    if workspace.session is None:  # there is none to wake
+        search = None
+    command = Command(cmd, cwd, command_environment(workspace.env), tty)
+    spawned = table.ask(Spawn, command, search)
     try:
         process_id, process = await spawned
         last = await _follow(context, process, yield_time_ms)
@@ -72,7 +79,7 @@ async def exec_command(
                 await to_completion(table.ask(Discard, spawned.result()[0]))
         raise
     if last.exit is None:
-        table.tell(Detach(process_id, notify_on_exit))
+        table.tell(Detach(process_id, notify_on_exit, watch=search is not None))
     else:
         with suppress(CallboardError):
             await table.ask(Discard, process_id)
