@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -18,7 +19,8 @@ from cyclopts.types import ExistingFile
 from callboard import CallboardError
 from callboard.cli import server_commands, store_commands
 from callboard.cli.apps import check_flags
-from callboard.cli.arguments import read_prompt, without_misplaced_secrets
+from callboard.cli.arguments import exact_text, read_prompt, without_misplaced_secrets
+from callboard.cli.budgets import BudgetFlags
 from callboard.cli.flags import (
     AgentName,
     AppName,
@@ -41,11 +43,14 @@ from callboard.cli.opening import (
     open_harness,
     open_session,
     serve_editor,
+    store_of_run,
 )
+from callboard.cli.output_schema import read_schema
 from callboard.cli.run import run_task
 from callboard.cli.screen import Screen, discard_stdout
 from callboard.messages.errors import invalid_argument
 
+_NO_BUDGETS = BudgetFlags()
 _BAD_USAGE = ("argument.invalid", "prompt.text_required", "store.invalid_url")
 
 app = App(
@@ -125,7 +130,11 @@ def run(
     sandbox_network: SandboxNetwork = False,
     image: list[ExistingFile] | None = None,
     file: list[ExistingFile] | None = None,
+    output_schema: Path | None = None,
+    instructions: str | None = None,
+    budgets: BudgetFlags = _NO_BUDGETS,
     json: Json = False,
+    store: Annotated[str | None, Parameter(help="A postgresql:// URL, in place of files.")] = None,
     home: Home = None,
     app: AppName = None,
     agent: AgentName = None,
@@ -136,7 +145,11 @@ def run(
         prompt: The task, or - to read it from standard input.
         image: A picture to send with the prompt. Repeat the flag for more.
         file: A PDF or a text file to send with the prompt. Repeat the flag for more.
+        output_schema: A file with a JSON Schema. Only the answer, as JSON, goes to standard output.
+        instructions: The session's system prompt, in place of the one that it has.
     """
+    budgets.check()
+    check_flags(app, agent, store=store)
     check_flags(
         app,
         agent,
@@ -146,16 +159,29 @@ def run(
         home=home,
     )
     wanted = Wanted(
-        id=session, model=model, work_dir=work_dir, permission=permission, app=app, agent=agent
+        id=session,
+        model=model,
+        work_dir=work_dir,
+        permission=permission,
+        app=app,
+        agent=agent,
+        instructions=instructions and exact_text(instructions, "--instructions"),
+        budgets=budgets,
+        may_share=True,
     )
     prompt = read_prompt(prompt)
-    screen = Screen(as_json=json)
+    schema = read_schema(output_schema) if output_schema else None
+    screen = Screen(as_json=json, is_typed=schema is not None)
 
     async def main() -> int:
-        async with await open_harness(app, home, launcher_for(sandbox, sandbox_network)) as harness:
+        launcher = launcher_for(sandbox, sandbox_network)
+        database = None if app else await store_of_run(store, home, session)
+        async with await open_harness(app, home, launcher, store=database) as harness:
             opening = partial(open_session, harness, screen, wanted)
             after = await last_seq(harness, session)
-            return await run_task(prompt, opening, screen, image or (), after, app, file or ())
+            return await run_task(
+                prompt, opening, screen, image or (), after, app, file or (), schema
+            )
 
     return asyncio.run(main())  # only now: a loop would put off Ctrl-C during the read above
 

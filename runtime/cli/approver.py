@@ -23,13 +23,18 @@ _NO_TERMINAL = "There is no terminal to ask on."
 class Approver:
     """Asks about one call at a time, while the others go on."""
 
-    def __init__(self, session: Session, screen: Screen, *, is_app: bool = False) -> None:
+    def __init__(
+        self, session: Session, screen: Screen, *, is_app: bool = False, is_shared: bool = False
+    ) -> None:
         self.pending: asyncio.Queue[PendingApproval | PendingQuestion] = asyncio.Queue()
         self.refused_unasked = False
+        self.deciding: str | None = None  # the call that the user is being asked about
+        self.settled: set[str] = set()  # calls that need no answer any more
         self._session = session
         self._screen = screen
         self._always: set[str] = set()
         how = "change the app's permission" if is_app else "pass --permission allow"
+        how = "prompt the session in the console" if is_shared else how
         self._why_refused = f"{_NO_TERMINAL} To allow such calls, {how}."
 
     async def serve(self) -> None:
@@ -38,7 +43,11 @@ class Approver:
             if isinstance(call, PendingQuestion):
                 await self._reply_to(call)
                 continue
+            if call.tool_use_id in self.settled:
+                continue
+            self.deciding = call.tool_use_id
             approved, feedback = await self._decide(call)
+            self.deciding = None
             with suppress(CallboardError):  # the turn was interrupted meanwhile
                 await self._session.resolve_approval(call.tool_use_id, approved, feedback=feedback)
 

@@ -24,7 +24,7 @@ _SECRET = re.compile(
 )
 _FLAG = re.compile(r"(-[\w-]*=?)?")
 _HIDDEN = "<a URL or password>"
-_MAY_HOLD_ONE = ("store", "source", "target", "server", "prompt")
+_MAY_HOLD_ONE = ("store", "source", "target", "server", "prompt", "instructions")
 _WHERE = "Give a database's URL to --store, or in $CALLBOARD_STORE."
 
 

@@ -8,15 +8,19 @@ import signal
 import sys
 from pathlib import Path
 
-from attrs import evolve, frozen
+from attrs import asdict, evolve, frozen
 
 from callboard import CallboardError, Harness, Overrides, Session, coding_tools
+from callboard.actors.ports import LogStore
 from callboard.api.harness import host_of
 from callboard.api.session import opened
 from callboard.cli.apps import load_app
+from callboard.cli.budgets import BudgetFlags
 from callboard.cli.listings import how_to_configure
+from callboard.cli.migrate import STORE_VARIABLE, store_for
 from callboard.cli.screen import Screen
-from callboard.messages.errors import how_to_install
+from callboard.messages.errors import how_to_install, invalid_argument
+from callboard.messages.events import SessionCreated
 from callboard.messages.values import Permission
 from callboard.process.environment import NON_INTERACTIVE
 from callboard.providers.config.credentials import VARIABLE
@@ -25,6 +29,7 @@ from callboard.providers.local import embedded
 from callboard.sandbox import Bubblewrap, Launcher
 from callboard.settings.folders import existing_folder
 from callboard.settings.models import members
+from callboard.storage.folds import session_state_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PROVIDERS = """ANTHROPIC AZURE_OPENAI CEREBRAS CO DEEPSEEK GEMINI GOOGLE GROQ MISTRAL OPENAI
@@ -54,15 +59,23 @@ class Wanted:
     permission: Permission | None = None
     app: str | None = None
     agent: str | None = None
+    instructions: str | None = None
+    budgets: BudgetFlags = BudgetFlags()
+    may_share: bool = False  # with another process that has it loaded
 
 
 async def open_harness(
-    app: str | None, home: Path | None, launcher: Launcher | None, *, auto_name: bool = False
+    app: str | None,
+    home: Path | None,
+    launcher: Launcher | None,
+    *,
+    auto_name: bool = False,
+    store: LogStore | None = None,
 ) -> Harness:
     """It takes up no other session, and what it leaves goes on only when somebody asks."""
     if app is None:
         harness = Harness(
-            home_dir=home, tools=coding_tools(), launcher=launcher, auto_name=auto_name
+            home_dir=home, tools=coding_tools(), launcher=launcher, auto_name=auto_name, store=store
         )
     else:
         harness = await load_app(app)
@@ -128,12 +141,23 @@ async def last_seq(harness: Harness, session_id: str | None) -> int | None:
 async def open_session(harness: Harness, screen: Screen, wanted: Wanted) -> Session:
     """Check what can be checked first, so that a mistake leaves no empty session behind."""
     host, model = host_of(harness), wanted.model
-    await host.config(wanted.id, {}, agent=wanted.agent)
+    config = await host.config(wanted.id, {}, agent=wanted.agent)
     is_new = wanted.id is None or not await _exists(harness, wanted.id)
     if is_new and wanted.work_dir:
         existing_folder(wanted.work_dir)
     if not wanted.app:
         await _share_environment(harness)
+    present = config.settings
+    turn_budget, session_budget = present.turn_budget, present.session_budget
+    if wanted.id and not is_new and wanted.may_share:
+        logged = (await session_state_of(host.store, wanted.id)).settings
+        if await config.host.is_elsewhere(wanted.id):
+            return await _join(harness, screen, wanted, logged)
+        turn_budget = logged.turn_budget or turn_budget
+        session_budget = logged.session_budget or session_budget
+    budgets = wanted.budgets.changes(turn_budget, session_budget)
+    if (steps := wanted.budgets.max_steps or 0) >= present.limits.max_steps:
+        budgets["limits"] = evolve(present.limits, max_steps=steps)
     if model or (is_new and not wanted.app):
         try:
             chosen = chosen_model(model)
@@ -150,6 +174,8 @@ async def open_session(harness: Harness, screen: Screen, wanted: Wanted) -> Sess
         work_dir=wanted.work_dir,
         model=model,
         permission=wanted.permission,
+        instructions=wanted.instructions,
+        **budgets,
     )
     await _require_runnable(session)
     if wanted.agent and (await session.status()).agent != wanted.agent:
@@ -158,6 +184,50 @@ async def open_session(harness: Harness, screen: Screen, wanted: Wanted) -> Sess
     facts = f"{'new session' if is_new else 'session'} {session.id}", status.agent, status.model
     screen.note(" · ".join(filter(None, facts)))
     return session
+
+
+async def _join(
+    harness: Harness, screen: Screen, wanted: Wanted, logged: SessionCreated
+) -> Session:
+    """The process that has the session runs it, so no flag may differ from what that has."""
+    assert wanted.id
+    given = asdict(wanted, recurse=False)
+    for name in ("id", "app", "budgets", "may_share"):
+        del given[name]
+    given["work_dir"] = wanted.work_dir and str(existing_folder(wanted.work_dir))
+    given["model"] = wanted.model and ",".join(map(str, members(wanted.model)))
+    differing = [k for k, value in given.items() if value and value != getattr(logged, k, None)]
+    for name, value in asdict(wanted.budgets).items():
+        if BudgetFlags(**{name: value}).changes(logged.turn_budget, logged.session_budget):
+            differing.append(name)
+    if not wanted.app and isinstance(host_of(harness).defaults.launcher, Bubblewrap):
+        differing.append("sandbox")
+    if differing:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in differing)
+        raise invalid_argument(
+            f"Another process, such as a server, has session {wanted.id} open, and runs it with "
+            f"its own settings. Leave out {flags}, or close the session there first."
+        )
+    session = await harness.resume_session(wanted.id)
+    status = await session.status()
+    facts = f"session {session.id}", status.agent, status.model, "run by another process"
+    screen.note(" · ".join(filter(None, facts)))
+    return session
+
+
+async def store_of_run(
+    url: str | None, home: Path | None, session_id: str | None
+) -> LogStore | None:
+    """$CALLBOARD_STORE counts only for a session that is there, and not in the home folder."""
+    if url:
+        return store_for(url)
+    if not (session_id and os.environ.get(STORE_VARIABLE)):
+        return None
+    async with Harness(home_dir=home, recovery="off") as files:
+        if await _exists(files, session_id):
+            return None
+    async with Harness(home_dir=home, store=store_for(None), recovery="off") as database:
+        return store_for(None) if await _exists(database, session_id) else None
 
 
 async def _require_runnable(session: Session) -> None:

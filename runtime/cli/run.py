@@ -9,18 +9,21 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from callboard import CallboardError, Event, Limits, Receipt, Session
-from callboard.actors.state import notices
 from callboard.api.session import opened
 from callboard.cli.approver import Approver
 from callboard.cli.opening import cancel_on_signals, go_on_with
 from callboard.cli.phrases import one_line
 from callboard.cli.screen import Screen
-from callboard.interface.files import read_files
-from callboard.messages import documents
-from callboard.messages.checks import checked_prompt
+from callboard.cli.work import Asked, Work, is_over_budget
+from callboard.interface.files import Files, read_files
+from callboard.messages import documents, requests
+from callboard.messages.checks import checked_prompt, random_id
+from callboard.messages.json_safe import JsonObject, to_json
 from callboard.tools.images import checked, require_few
-from callboard.view import Item, Stalls, items
-from callboard.view.stalls import is_for_running_call
+from callboard.view import Stalls
+
+OVER_BUDGET, INVALID_OUTPUT = 3, 4  # exit codes
+_ANSWER_AGAIN = "The commands that you waited for have reported. Give your final answer now."
 
 
 async def run_task(
@@ -31,6 +34,7 @@ async def run_task(
     after: int | None = None,
     app: str | None = None,
     files: Sequence[Path] = (),
+    schema: JsonObject | None = None,
 ) -> int:
     """Show events from `after`, since opening starts what was queued. Return the exit code."""
     prompt = checked_prompt(prompt, Limits().max_prompt_chars)
@@ -43,41 +47,37 @@ async def run_task(
     cancel_on_signals()
     logging.getLogger("callboard").addFilter(_is_not_raised_too)
     session = await open_session()
-    if refusal := (await opened(session).config()).refusal:
+    is_shared = await opened(session).is_elsewhere()
+    if not is_shared and (refusal := (await opened(session).config()).refusal):
         raise refusal
     async with AsyncExitStack() as stack:
         stack.callback(screen.end_line)
         feed = await stack.enter_async_context(session.subscribe(after=after))
-        approver = Approver(session, screen, is_app=app is not None)
-        for pending in (await session.status()).pending_approvals:
-            approver.pending.put_nowait(pending)
-        asking = asyncio.create_task(approver.serve())
+        approver = Approver(session, screen, is_app=app is not None, is_shared=is_shared)
+        asking = _Asking(approver)
         stack.callback(asking.cancel)
-        receipt = await session.prompt(prompt, images=images, files=named)
-        work = _Work(receipt.id, screen, approver)
-        following = asyncio.create_task(work.follow(feed))
-        stack.callback(following.cancel)
-        checking = asyncio.create_task(_stall(session, receipt, work.stalls))
-        stack.callback(checking.cancel)
-        stall = None
+        status = await session.status()
+        if not is_shared:
+            for pending in status.pending_approvals:
+                asking.ask(pending)
+        elif status.is_streaming:
+            screen.note("The session is in a turn, so this prompt waits for that to end.")
+        work = Work(screen, asking.ask, asking.settled, is_shared=is_shared)
+        stall, interrupted = None, False
         try:
-            await asyncio.wait([following, checking], return_when="FIRST_COMPLETED")
-            if following.done():
-                following.result()
-            else:
-                stall = await _withdrawn(session, receipt, checking.result())
-            interrupted = False
+            stall = await _see_through(session, work, feed, prompt, schema, images, named)
+            is_stale = work.last_turn and work.last_turn.outcome == "done" and work.is_woken
+            if schema is not None and is_stale and not stall:
+                stall = await _see_through(session, work, feed, _ANSWER_AGAIN, schema)
         except asyncio.CancelledError:
             interrupted = True
-            for prompt_id in work.awaited[::-1]:  # prompts queued before ours stay
-                await session.cancel_prompt(prompt_id)
         asking.cancel()
-        checking.cancel()
-        stopped = await stopped_by_closing(session)
+        if not stall:
+            await _withdraw(session, work, is_shared=is_shared)
+        stopped = [] if is_shared else await stopped_by_closing(session)
         await opened(session).close_here()
-        await following
-        async for event in feed:
-            screen.show(event)
+        while await work.follow(feed):
+            pass
     for line in stopped:
         screen.note(line, "yellow")
     if stall:
@@ -87,9 +87,73 @@ async def run_task(
     is_spent = ending and ending.limit and ending.limit.startswith("limit.session_")
     if not is_done and not is_spent:
         screen.note(go_on_with("run", app, session.id) + ' "…"')
+    if is_done and schema is not None and not screen.as_json:
+        screen.print_json(to_json(work.output) + b"\n")
     if interrupted:
         return 130
+    if is_over_budget(ending):
+        return OVER_BUDGET
+    if ending and ending.error and ending.error.code == "output.invalid":
+        return INVALID_OUTPUT
     return 0 if is_done and not approver.refused_unasked else 1
+
+
+async def _see_through(
+    session: Session,
+    work: Work,
+    feed: AsyncIterator[Event],
+    text: str,
+    schema: JsonObject | None,
+    images: Sequence[Path] = (),
+    files: Files = (),
+) -> CallboardError | None:
+    """Prompt, and follow the work to its end. Return why it cannot go on, if it cannot."""
+    key = random_id("prompt")
+    work.expect(key)
+    request = requests.SendPrompt(text=text, prompt_id=key)
+    sending = opened(session).submit(request, images, files, output_schema=schema)
+    receipt = Receipt(await (await sending), lambda: session.outcome(key))
+    following = asyncio.create_task(work.follow(feed))
+    checking = asyncio.create_task(_stall(session, receipt, work.stalls))
+    try:
+        await asyncio.wait([following, checking], return_when="FIRST_COMPLETED")
+        if following.done():
+            following.result()
+            return None
+        return await _withdrawn(session, receipt, checking.result())
+    finally:
+        following.cancel()
+        checking.cancel()
+        await asyncio.gather(following, checking, return_exceptions=True)
+
+
+async def _withdraw(session: Session, work: Work, *, is_shared: bool) -> None:
+    """End what is left of our own work. The prompts of others stay."""
+    with suppress(CallboardError):  # the session has closed
+        for task_id in list(work.commands) if is_shared else ():  # else the close stops them
+            await session.stop_background_task(task_id, reason="callboard run")
+        for prompt_id in work.awaited[::-1]:
+            await session.cancel_prompt(prompt_id)
+
+
+class _Asking:
+    """Runs an Approver, and takes back a question that somebody else has answered."""
+
+    def __init__(self, approver: Approver) -> None:
+        self._approver = approver
+        self._serving = asyncio.create_task(approver.serve())
+
+    def ask(self, asked: Asked) -> None:
+        self._approver.pending.put_nowait(asked)
+
+    def settled(self, call_id: str) -> None:
+        self._approver.settled.add(call_id)
+        if self._approver.deciding == call_id:
+            self._serving.cancel()
+            self._serving = asyncio.create_task(self._approver.serve())
+
+    def cancel(self) -> None:
+        self._serving.cancel()
 
 
 async def stopped_by_closing(session: Session) -> list[str]:
@@ -98,50 +162,6 @@ async def stopped_by_closing(session: Session) -> list[str]:
         tasks = await session.list_background_tasks(active_only=True)
         return [f"Stopped: {one_line(task.command, 200)}" for task in tasks]
     return []
-
-
-class _Work:
-    """The prompt, and the notice of each command that the model asked to be told about."""
-
-    def __init__(self, prompt_id: str, screen: Screen, approver: Approver) -> None:
-        self.awaited = [prompt_id]
-        self.last_turn: items.TurnEnd | None = None
-        self.stalls = Stalls()
-        self._screen = screen
-        self._approver = approver
-        self._commands: dict[str, str] = {}  # those that still run, by their task's id
-
-    async def follow(self, feed: AsyncIterator[Event]) -> None:
-        """Show events until all that is awaited has ended."""
-        async for event in feed:
-            for item in self._screen.show(event):
-                self._take(item)
-            if not self.awaited:
-                return
-
-    def _take(self, item: Item) -> None:
-        self.stalls.take(item)
-        match item:
-            case items.Approval(state="pending"):
-                self._approver.pending.put_nowait(item.request)
-            case items.Question(state="pending") if is_for_running_call(item.request):
-                self._approver.pending.put_nowait(item.request)
-            case items.Task(notify=True):
-                self.awaited.append(notices.prompt_id(item.id))
-                self._commands[item.id] = item.command
-            case items.Task():
-                self._commands.pop(item.id, None)
-            case items.UserMessage(state="dropped"):
-                self._ended([item.id])
-            case items.TurnEnd():
-                self.last_turn = item
-                self._ended(item.prompt_ids)
-                if item.outcome != "interrupted":  # else the run is being stopped
-                    for command in self._commands.values():
-                        self._screen.note(f"Waiting for: {one_line(command, 200)}")
-
-    def _ended(self, prompt_ids: Sequence[str]) -> None:
-        self.awaited = [each for each in self.awaited if each not in prompt_ids]
 
 
 async def _stall(session: Session, receipt: Receipt, stalls: Stalls) -> CallboardError:

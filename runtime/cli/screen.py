@@ -32,12 +32,15 @@ def discard_stdout() -> None:
 
 
 class Screen:
-    def __init__(self, *, as_json: bool = False, replaying: bool = False) -> None:
+    def __init__(
+        self, *, as_json: bool = False, replaying: bool = False, is_typed: bool = False
+    ) -> None:
         self.as_json = as_json
         self._replaying = replaying
         self.out = Console(soft_wrap=True, highlight=False)
         self._err = Console(stderr=True, soft_wrap=True, highlight=False)
         self._notes = self.out if replaying else self._err
+        self._words = self._err if is_typed else self.out  # a typed answer has stdout to itself
         self._view = View()
         self._mid_line: Console | None = None
         self._spinner: Status | None = None
@@ -104,11 +107,11 @@ class Screen:
     def _draw(self, item: Item) -> None:
         match item:
             case items.Delta(kind="text"):
-                self._stream(self.out, item.text)
+                self._stream(self._words, item.text)
             case items.Delta():
                 self._stream(self._notes, item.text, "dim italic")
             case items.Block(kind="text") if rest := item.text[item.streamed :]:
-                self._stream(self.out, rest)
+                self._stream(self._words, rest)
             case items.UserMessage(state="delivered"):
                 if self._replaying or item.source in ("command", "schedule"):  # else just typed
                     self.note(f"\n> {phrases.typed(item)}", "bold")

@@ -21,6 +21,7 @@ from callboard.hooks import Hook
 from callboard.host.descriptors import Descriptors
 from callboard.interface.session import HostedSession
 from callboard.mcp.hub import Hub
+from callboard.messages.errors import CallboardError
 from callboard.middleware.tracer import Tracer
 from callboard.process.watchdog import Watchdog
 from callboard.providers.catalog import Catalog
@@ -106,3 +107,13 @@ class Host:
             with suppress(OSError):
                 if path.stat().st_mtime < before:
                     path.unlink()
+
+    async def is_elsewhere(self, session_id: str) -> bool:
+        """Whether another process has this session loaded."""
+        owner = None
+        if self.peers and not self.peers.owns(session_id):
+            with suppress(CallboardError):  # this host is just letting go of it
+                owner = await self.peers.link(session_id)
+        if owner:
+            owner.close()
+        return bool(owner)

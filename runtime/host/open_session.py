@@ -201,14 +201,12 @@ class OpenSession:
         finally:
             feed.end()
 
+    async def is_elsewhere(self) -> bool:
+        return await self.host.is_elsewhere(self.id)
+
     async def require_ours(self) -> None:
         """Raises if another process has it, since that would run it with its own settings."""
-        peers, owner = self.host.peers, None
-        if peers and not peers.owns(self.id):
-            with suppress(CallboardError):  # this host is just letting go of it
-                owner = await peers.link(self.id)
-        if owner:
-            owner.close()
+        if await self.is_elsewhere():
             raise locked(self.id)
 
     async def close_here(self, *, handover: bool = False) -> None:

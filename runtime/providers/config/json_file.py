@@ -48,6 +48,11 @@ def load(path: Path, shape: type[T]) -> T:
             raise shortage from None
         why = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
         raise invalid(path, f"cannot be read: {why}") from None
+    return parse(text, path, shape)
+
+
+def parse(text: str, path: Path, shape: type[T]) -> T:
+    """Comments and trailing commas are allowed. `path` is only for errors."""
     for ignored in (_COMMENT, _TRAILING_COMMA):  # blanked, not cut, so that places stay true
         text = ignored.sub(lambda match: match[1] or re.sub(r".", " ", match[0]), text)
     try:  # `json` gives the line and column of a fault, and msgspec does not
