@@ -438,6 +438,7 @@ Report = (
     | commands.Dropped
     | commands.TaskEnded
     | commands.TaskCollected
+    | commands.TaskMatched
     | commands.EndSubagents
     | commands.Crashed
 )
