@@ -34,6 +34,9 @@ Model = Annotated[
 WorkDir = Annotated[
     Path | None, Parameter(help="The folder to work in. By default, the current one.")
 ]
+WorktreeFlag = Annotated[
+    bool, Parameter(help="Give a new session its own git worktree and branch of the work folder.")
+]
 SessionId = Annotated[
     str | None, Parameter(help="Go on with this session, or start one with this id.")
 ]

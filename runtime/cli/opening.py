@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attrs import asdict, evolve, frozen
 
-from callboard import CallboardError, Harness, Overrides, Session, coding_tools
+from callboard import CallboardError, Harness, Overrides, Session, SessionInfo, coding_tools
 from callboard.actors.ports import LogStore
 from callboard.api.harness import host_of
 from callboard.api.session import opened
@@ -56,6 +56,7 @@ class Wanted:
     id: str | None = None
     model: str | None = None
     work_dir: Path | None = None
+    worktree: bool = False
     permission: Permission | None = None
     app: str | None = None
     agent: str | None = None
@@ -121,12 +122,21 @@ async def latest_session(harness: Harness, work_dir: Path | None) -> str:
     """The id of the session that the user last worked in, in this folder."""
     folder = str(existing_folder(work_dir or Path()))
     everywhere = await harness.list_sessions(limit=sys.maxsize, children=False)
-    here = [info for info in everywhere if info.work_dir == folder]
+    here = [info for info in everywhere if await _is_of(harness, info, folder)]
     if not here:
         text = f"There is no session to continue in {folder}. See: callboard sessions"
         raise CallboardError("session.not_found", text)
     # An editor starts a session whenever its panel opens, and may never prompt it.
     return max(here, key=lambda info: (bool(info.preview), info.updated_at)).id
+
+
+async def _is_of(harness: Harness, info: SessionInfo, folder: str) -> bool:
+    """Whether it works in this folder, or in a worktree that was made from it."""
+    if info.work_dir == folder or "worktrees" not in Path(info.work_dir).parts:
+        return info.work_dir == folder
+    first = await harness.read_history(info.id, limit=1)
+    made = (event.payload.worktree for event in first if event.type == "session.created")
+    return any(worktree and worktree.origin == folder for worktree in made)
 
 
 async def last_seq(harness: Harness, session_id: str | None) -> int | None:
@@ -172,6 +182,7 @@ async def open_session(harness: Harness, screen: Screen, wanted: Wanted) -> Sess
         exist_ok=True,
         agent=wanted.agent if is_new else None,  # an old one may be another process's
         work_dir=wanted.work_dir,
+        worktree=wanted.worktree,
         model=model,
         permission=wanted.permission,
         instructions=wanted.instructions,
@@ -183,6 +194,8 @@ async def open_session(harness: Harness, screen: Screen, wanted: Wanted) -> Sess
     status = await session.status()
     facts = f"{'new session' if is_new else 'session'} {session.id}", status.agent, status.model
     screen.note(" · ".join(filter(None, facts)))
+    if status.worktree:
+        screen.note(f"worktree {status.worktree.folder} · branch {status.worktree.branch}")
     return session
 
 
@@ -195,6 +208,10 @@ async def _join(
     for name in ("id", "app", "budgets", "may_share"):
         del given[name]
     given["work_dir"] = wanted.work_dir and str(existing_folder(wanted.work_dir))
+    if logged.worktree:
+        del given["worktree"]
+        if given["work_dir"] == logged.worktree.origin:
+            del given["work_dir"]
     given["model"] = wanted.model and ",".join(map(str, members(wanted.model)))
     differing = [k for k, value in given.items() if value and value != getattr(logged, k, None)]
     for name, value in asdict(wanted.budgets).items():

@@ -81,15 +81,16 @@ def require_self_contained(git_dir: Path) -> None:
     leads_out = any(
         os.path.lexists(git_dir / name) for name in ("commondir", "objects/info/alternates")
     )
-    if leads_out or any(links_in(git_dir)):
-        raise unusable("A tenant's .git folder may have no links, alternates or commondir.")
+    if leads_out or any(odd_files(git_dir)):
+        raise unusable("A tenant's .git folder may have no links, pipes, alternates or commondir.")
 
 
-def links_in(top: Path) -> Iterator[tuple[str, int]]:
-    """Each one's name, and a descriptor of its folder."""
+def odd_files(top: Path) -> Iterator[tuple[str, int]]:
+    """The links, pipes and the like: each one's name, and a descriptor of its folder."""
     for _, _, _, folder in os.fwalk(top):
         with os.scandir(folder) as entries:
-            yield from [(entry.name, folder) for entry in entries if entry.is_symlink()]
+            odd = [e.name for e in entries if e.is_symlink() or not (e.is_file() or e.is_dir())]
+        yield from ((name, folder) for name in odd)
 
 
 @contextmanager

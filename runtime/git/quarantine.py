@@ -18,7 +18,7 @@ from pathlib import Path
 
 from attrs import frozen
 
-from callboard.git.checkout import TIMEOUT, Checkout, links_in, locked, plain_errors, unusable
+from callboard.git.checkout import TIMEOUT, Checkout, locked, odd_files, plain_errors, unusable
 from callboard.git.command import run_git
 from callboard.messages.errors import CallboardError
 from callboard.process.launchers import Mount
@@ -85,7 +85,7 @@ class Quarantine(Checkout):
         """Bring commits made in the sandbox to the branch, and those made outside to the sandbox."""
         with plain_errors(), locked(self.notes):
             self.require_sound()
-            for name, folder in links_in(self.git_dir):  # the user's git would write through one
+            for name, folder in odd_files(self.git_dir):  # the user's git would write through a link
                 os.unlink(name, dir_fd=folder)
             inside = self._inside()  # first, so that all of its objects are among those taken
             self._take_objects()

@@ -129,6 +129,9 @@ def _missing_identity(checkout: Checkout) -> str:
 def _work_in_folder(checkout: Quarantine) -> str | None:
     if checkout.holds_other_branches():
         return "it has other branches, made in the sandbox"
+    head = f"worktrees/{checkout.git_dir.name}/HEAD"
+    if checkout.in_repository("rev-list", "-1", head, "--not", "--branches", "--"):
+        return "its HEAD has commits that are on no branch"
     if not checkout.folder.exists():
         return None
     if checkout.in_folder("status", "-z", "--untracked-files=normal", "--ignore-submodules=dirty"):
@@ -144,8 +147,6 @@ def _work_in_folder(checkout: Quarantine) -> str | None:
         (checkout.git_dir / name).exists() for name in ("rebase-merge", "rebase-apply", "modules")
     ):
         return "it has a rebase under way, or submodules"
-    if checkout.in_folder("rev-list", "-1", "HEAD", "--not", "--branches", "--"):
-        return "its HEAD has commits that are on no branch"
     return None
 
 

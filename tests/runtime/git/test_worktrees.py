@@ -1,47 +1,30 @@
 """Sessions in worktrees of temporary repositories, with real git and the real sandbox."""
 
 import asyncio
+import os
 import shutil
-import subprocess
-from functools import cache
 from pathlib import Path
 
 import pytest
 
-from callboard import client, coding_tools, subagent
+from callboard import coding_tools, subagent
+from callboard.cli.opening import latest_session
 from callboard.git.command import run_git
-from callboard.sandbox import Bubblewrap
-from callboard.server import Grant
-from callboard.testing import ScriptedModel, call
-from tests.support import fails, missing, results
-
-OK = "process exited with code 0"
-COMMIT = "echo $RANDOM$$ > new.txt && git add . && git commit -qm new"
-
-
-def git(folder, *arguments):
-    identity = "-c", "user.name=User", "-c", "user.email=user@example.com"
-    return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True).strip()
-
-
-def start_repository(folder):
-    (folder / "src").mkdir(parents=True)
-    (folder / "src/a.txt").write_text("a\n")
-    git(folder, "init", "-qb", "main")
-    git(folder, "add", ".")
-    git(folder, "commit", "-qm", "first")
-    return folder
-
-
-def branches(repo):
-    return git(repo, "branch", "--format=%(refname:short)").split()
-
-
-@cache
-def sandbox():
-    if not shutil.which("bwrap"):
-        missing("bubblewrap")
-    return Bubblewrap()
+from callboard.testing import ScriptedModel
+from tests.support import fails
+from tests.support.model_server import Say
+from tests.support.repositories import (
+    COMMIT,
+    OK,
+    branches,
+    git,
+    obey,
+    sandbox,
+    sh,
+    start_repository,
+    tree_of,
+)
+from tests.support.terminal import callboard
 
 
 @pytest.fixture
@@ -51,18 +34,6 @@ def repo(work, tmp_path, monkeypatch):
     return start_repository(work)
 
 
-def obey(request):
-    """Run the prompt as a command, and answer with its output."""
-    last = request.messages[-1]
-    if last.results:
-        return last.results[0].text
-    if last.text.startswith("delegate "):
-        return call("subagent", prompt=last.text.removeprefix("delegate "))
-    if last.text.startswith("write "):
-        return call("write", file_path=last.text.removeprefix("write "), content="x")
-    return call("exec_command", cmd=last.text, yield_time_ms=300_000)
-
-
 @pytest.fixture
 def coder(host):
     async def start(**options):
@@ -70,14 +41,6 @@ def coder(host):
         return await host(ScriptedModel(default=obey), tools=tools, **options)
 
     return start
-
-
-async def sh(session, command):
-    return (await session.run(command)).text
-
-
-async def tree_of(session):
-    return (await session.status()).worktree
 
 
 @pytest.mark.slow
@@ -146,7 +109,7 @@ async def test_commits_pass_both_ways_across_a_gc_a_restart_and_a_subagent(coder
     first = await coder(launcher=sandbox())
     session = await first.create_session(id="s", work_dir=repo / "src", worktree=True)
     tree = await tree_of(session)
-    assert await sh(session, f"{COMMIT} && git repack -dql") == OK
+    assert await sh(session, f"{COMMIT} && git repack -dqln") == OK
     await first.close()
     git(tree.folder, "commit", "--allow-empty", "-qm", "by hand")
     git(repo, "commit", "--allow-empty", "-qm", "second")
@@ -253,31 +216,36 @@ async def test_a_bare_repository_and_a_linked_worktree_serve_as_the_origin(coder
         assert git(tmp_path / name, "log", "-1", "--format=%s", f"callboard/{name}/work") == "new"
 
 
-async def test_a_tenant_gets_a_worktree_of_its_own_repository_only(serve, repo):
-    own = repo / "north"
-    own.mkdir()
+@pytest.mark.slow
+async def test_run_names_the_worktree_that_continue_then_finds(server, host, repo):
+    sandbox()
+    server.script(Say(calls=[("exec_command", {"cmd": COMMIT, "yield_time_ms": 300_000})]), "Done.")
+    flags = "--worktree", "--sandbox", "--permission=allow", "--session=s", "--work-dir", repo
+    done = await callboard("run", "Commit.", *flags)
+    assert (done.code, "callboard/s/work" in done.err) == (0, True)
+    assert git(repo, "log", "-1", "--format=%s", "callboard/s/work") == "new"
+    assert await latest_session(await host(), repo) == "s"
 
-    async def authorize(access):
-        return Grant(metadata={"tenant": "north"}, work_roots=[own])
 
-    api = await serve(
-        default=obey,
-        tools=coding_tools(),
-        launcher=sandbox(),
-        server={"services": {"auth": authorize}},
-    )
-    async with client.Harness(api.url, token="north") as remote:
-        with fails("session.outside_roots"):
-            await remote.create_session(worktree=True)
-        (own / ".git").write_text(f"gitdir: {repo}/.git\n")
-        with fails("worktree.unavailable"):
-            await remote.create_session(worktree=True)
-        (own / ".git").unlink()
-        start_repository(own)
-        session = await remote.create_session(worktree=True)
-        assert await sh(session, COMMIT) == OK
-        assert git(own, "log", "-1", "--format=%s", (await tree_of(session)).branch) == "new"
-        (own / ".git/objects/info/alternates").write_text(f"{repo}/.git/objects\n")
-        await session.run("true")
-        assert "alternates" in results(api.model.requests[-1])[-1].text
-    assert branches(repo) == ["main"]
+async def test_a_worktree_lasts_on_postgresql_and_through_another_replica(coder, repo, url):
+    owner, other = [await coder(store=url, launcher=sandbox()) for _ in range(2)]
+    made = await owner.create_session(id="s", work_dir=repo, worktree=True)
+    session = await other.create_session(id="s", work_dir=repo, worktree=True, exist_ok=True)
+    assert await sh(session, COMMIT) == OK
+    tree = await tree_of(made)
+    await other.delete_session("s")
+    assert (Path(tree.folder).exists(), branches(repo)) == (False, [tree.branch, "main"])
+
+
+async def test_no_commit_is_lost_if_the_branch_moves_while_a_command_runs(coder, repo):
+    session = await (await coder(launcher=sandbox())).create_session(work_dir=repo, worktree=True)
+    tree = await tree_of(session)
+    os.mkfifo(pipe := Path(tree.folder, "pipe"))
+    running = asyncio.ensure_future(sh(session, f"cat pipe; {COMMIT}"))
+    with await asyncio.to_thread(pipe.open, "w"):
+        git(tree.folder, "commit", "--allow-empty", "-qm", "by hand")
+    assert await running == OK
+    tips = git(repo, "branch", "--format=%(subject)", "--list", f"{tree.branch}*")
+    assert tips.splitlines() == ["by hand", "new"]
+
+
