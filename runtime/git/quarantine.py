@@ -2,7 +2,7 @@
 
 In the sandbox, folders of the session's own stand where git writes objects, the branch and reflogs.
 Between commands `sync` has git copy the new objects, naming each by its content, and then moves the
-real branch. So a command can add to the repository, but can neither change nor remove what is there.
+real branch. So a command can add to the repository, but cannot change or remove what is there.
 """
 
 from __future__ import annotations
@@ -82,10 +82,12 @@ class Quarantine(Checkout):
             self.sync()
 
     def sync(self) -> None:
-        """Bring commits made in the sandbox to the branch, and those made outside to the sandbox."""
+        """Bring the sandbox's commits to the branch, and those made outside to the sandbox."""
         with plain_errors(), locked(self.notes):
             self.require_sound()
-            for name, folder in odd_files(self.git_dir):  # the user's git would write through a link
+            for name, folder in odd_files(
+                self.git_dir
+            ):  # the user's git would write through a link
                 os.unlink(name, dir_fd=folder)
             inside = self._inside()  # first, so that all of its objects are among those taken
             self._take_objects()

@@ -1,4 +1,4 @@
-"""Makes a worktree and a branch for a session, and removes what of them holds no work. It blocks."""
+"""Makes a session's worktree and branch, and removes what of them holds no work. It blocks."""
 
 from __future__ import annotations
 

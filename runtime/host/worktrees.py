@@ -56,7 +56,7 @@ async def create_in_one(
 async def sharing(source: SessionConfig, fork_id: str) -> AsyncIterator[None]:
     """Around a fork's creation, so that the worktree outlasts the source."""
     host, worktree = source.host, source.settings.worktree
-    has_joined = worktree and await host.threads.run(worktrees.join, worktree, fork_id)
+    has_joined = worktree is not None and await host.threads.run(worktrees.join, worktree, fork_id)
     try:
         yield
     except BaseException:

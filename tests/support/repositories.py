@@ -55,5 +55,3 @@ async def sh(session, command):
 
 async def tree_of(session):
     return (await session.status()).worktree
-
-

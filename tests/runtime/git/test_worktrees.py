@@ -247,5 +247,3 @@ async def test_no_commit_is_lost_if_the_branch_moves_while_a_command_runs(coder,
     assert await running == OK
     tips = git(repo, "branch", "--format=%(subject)", "--list", f"{tree.branch}*")
     assert tips.splitlines() == ["by hand", "new"]
-
-
