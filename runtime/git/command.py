@@ -22,6 +22,8 @@ _VARIABLES = {
     "GIT_OPTIONAL_LOCKS": "0",
     "GIT_TERMINAL_PROMPT": "0",
 }
+# Git before 2.31 would ignore the settings below. It refuses the second option instead.
+_OPTIONS = "--no-pager", "--config-env=core.editor=GIT_EDITOR"
 _SWITCHED_OFF = {
     "core.hooksPath": os.devnull,
     "core.fsmonitor": "",
@@ -72,7 +74,7 @@ def run_git(
             variables.update({f"GIT_CONFIG_KEY_{n}": key, f"GIT_CONFIG_VALUE_{n}": value})
         try:
             done = subprocess.run(
-                [program, "--no-pager", *words],
+                [program, *_OPTIONS, *words],
                 cwd=folder,
                 env={**variables, "GIT_CONFIG_COUNT": str(len(settings))},
                 input=data,

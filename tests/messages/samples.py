@@ -50,6 +50,7 @@ SAMPLES = [
         model="scripted/model",
         metadata={"team": "a"},
         exist_ok=True,
+        worktree=True,
         agent="other",
         history=({"role": "user", "content": "Earlier."},),
     ),
