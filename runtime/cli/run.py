@@ -6,9 +6,12 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 
-from callboard import CallboardError, Event, Limits, Receipt, Session
+from attrs import evolve
+
+from callboard import Status, CallboardError, Event, Limits, PendingApproval, Receipt, Session
 from callboard.api.session import opened
 from callboard.cli.approver import Approver
 from callboard.cli.opening import cancel_on_signals, go_on_with
@@ -23,7 +26,7 @@ from callboard.tools.images import checked, require_few
 from callboard.view import Stalls
 
 OVER_BUDGET, INVALID_OUTPUT = 3, 4  # exit codes
-_ANSWER_AGAIN = "The commands that you waited for have reported. Give your final answer now."
+_ANSWER_AGAIN = "The work that you waited for has reported. Give your final answer now."
 
 
 async def run_task(
@@ -144,6 +147,8 @@ class _Asking:
         self._serving = asyncio.create_task(approver.serve())
 
     def ask(self, asked: Asked) -> None:
+        if isinstance(asked, PendingApproval):  # a call may be asked about twice
+            self._approver.settled.discard(asked.tool_use_id)
         self._approver.pending.put_nowait(asked)
 
     def settled(self, call_id: str) -> None:
@@ -166,7 +171,7 @@ async def stopped_by_closing(session: Session) -> list[str]:
 
 async def _stall(session: Session, receipt: Receipt, stalls: Stalls) -> CallboardError:
     """Return why the work cannot go on here, or raise if the log cannot be written."""
-    watching = asyncio.create_task(stalls.first(session.status))
+    watching = asyncio.create_task(stalls.first(partial(_status, session)))
     ending = asyncio.create_task(receipt.outcome())  # which learns of a failed write at once
     try:
         await asyncio.wait([watching, ending], return_when="FIRST_COMPLETED")
@@ -177,6 +182,14 @@ async def _stall(session: Session, receipt: Receipt, stalls: Stalls) -> Callboar
         watching.cancel()
         ending.cancel()
         await asyncio.gather(watching, ending, return_exceptions=True)
+
+
+async def _status(session: Session) -> Status:
+    """What this process lacks does not block a session that another one runs."""
+    status = await session.status()
+    if status.blocked and await opened(session).is_elsewhere():
+        return evolve(status, blocked=None)
+    return status
 
 
 async def _withdrawn(session: Session, receipt: Receipt, why: CallboardError) -> CallboardError:

@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from callboard import Event, PendingApproval, PendingQuestion
 from callboard.actors.state import notices
+from callboard.actors.state.waits import id_of
 from callboard.cli.phrases import one_line
 from callboard.cli.screen import Screen
 from callboard.messages import events
 from callboard.view import Item, Stalls, View, items
+from callboard.view.fold import asker_of
 from callboard.view.stalls import is_for_running_call
 
 Asked = PendingApproval | PendingQuestion
@@ -31,7 +33,7 @@ class Work:
         is_shared: bool,
     ) -> None:
         self.awaited: list[str] = []  # prompts
-        self.commands: dict[str, str] = {}  # those that are waited for, by their task's id
+        self.commands: dict[str, str] = {}  # the commands and subagents that are waited for, by id
         self.last_turn: items.TurnEnd | None = None
         self.output: object = None  # of the last turn
         self.stalls = Stalls()
@@ -42,6 +44,7 @@ class Work:
         self._turn_id: str | None = None  # of our turn, while it runs
         self._tasks: set[str] = set()
         self._has_spent_budget = False
+        self._assigned: dict[str, set[str]] = {}  # the calls that each subagent has yet to answer
         self._watched: set[str] = set()  # the tasks whose first match is waited for
 
     def expect(self, prompt_id: str) -> None:
@@ -64,7 +67,7 @@ class Work:
                     self._take(item)
             if is_ours:
                 self._note(event.payload)
-                if not (self.awaited or self._watched) or self._has_spent_budget:
+                if not (self.awaited or self._watched or self._assigned) or self._has_spent_budget:
                     return True
         return False
 
@@ -72,10 +75,14 @@ class Work:
         payload = event.payload
         if not self._is_shared:
             return True
-        if isinstance(payload, events.BackgroundStarted):
+        if isinstance(payload, events.BackgroundStarted | events.SubagentAssigned):
             return self._turn_id is not None
         if isinstance(payload, events.BackgroundEnded):
             return payload.task_id in self._tasks
+        if isinstance(payload, events.SubagentReported | events.SubagentStopped):
+            return payload.session_id in self._assigned
+        if isinstance(payload, events.Asked | events.Answered) and event.turn_id is None:
+            return asker_of(id_of(payload)) in self._assigned
         key = getattr(payload, "prompt_id", "")
         if key in self.awaited or notices.task_of(key) in self._tasks:
             self._turn_id = event.turn_id or self._turn_id
@@ -97,6 +104,16 @@ class Work:
             case events.BackgroundEnded(task_id=key):
                 self.commands.pop(key, None)
                 self._watched.discard(key)
+            case events.SubagentAssigned(session_id=key):
+                self._assigned.setdefault(key, set()).add(payload.tool_use_id)
+                self.commands.setdefault(key, payload.text)
+            case events.SubagentReported(session_id=key) if key in self._assigned:
+                self.awaited.append(notices.id_of_report(payload))
+                self._assigned[key] -= {*payload.tool_use_ids}
+                if not self._assigned[key]:
+                    del self._assigned[key], self.commands[key]
+            case events.SubagentStopped(session_id=key) if key in self._assigned:
+                del self._assigned[key], self.commands[key]
             case events.PromptQueued(prompt_id=key) if notices.task_of(key) in self._tasks:
                 task_id = notices.task_of(key)
                 self._watched.discard(task_id)

@@ -83,16 +83,16 @@ async def test_serve_leaves_what_run_left_until_somebody_asks(start, server, hom
     await logs(home, "task.completed")
 
 
-async def test_run_refuses_a_session_that_the_server_has_and_disturbs_nothing(start, server, home):
+async def test_run_changes_no_setting_of_a_session_that_the_server_has(start, server, home):
     server.script(Say("So", hang=True))
     _, client = await start(APP, "--agent=support")
     session = await client.create_session(id="s")
     async with session.stream("go") as events:
         await until(events, "text.delta")
     before = await session.history()
-    for flags in ((), (APP,), (APP, "--agent=billing")):
+    for flags in (("--sandbox",), ("--max-cost=1",), (APP, "--agent=billing")):
         done = await callboard("run", "mine", "--session=s", *flags)
-        assert (done.code, "open in another Harness or process" in done.err) == (1, True)
+        assert (done.code, f"Leave out {flags[-1].split('=')[0]}," in done.err) == (2, True)
     assert (await session.history(), (await session.status()).state) == (before, "running")
 
 

@@ -5,11 +5,14 @@ import signal
 
 import pytest
 
-from callboard import CallboardError
+from callboard import CallboardError, subagent
 from callboard.cli.output_schema import read_schema
+from callboard.cli.run import run_task
+from callboard.cli.screen import Screen
+from callboard.testing import ScriptedModel, call
 from tests.support import log_of, until
 from tests.support.model_server import Say
-from tests.support.terminal import COMMAND, PIPE, callboard
+from tests.support.terminal import COMMAND, PIPE, callboard, on_terminal
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TYPED = ("--output-schema", "schema.json")
@@ -108,3 +111,33 @@ async def test_run_goes_on_with_a_session_that_a_server_holds(start, server, req
     assert (b"Refused exec_command" in err, b"heirs" in err) == (True, False)
     assert (await client.stats()).open_sessions == 1
     assert [info.id for info in await client.list_sessions(children=False)] == ["s"]
+
+
+@pytest.mark.slow
+async def test_an_approval_given_elsewhere_ends_the_question_here(shop, start, server):
+    _, client = await start("--app=shop:harness", "--agent=billing")
+    session = await client.create_session(id="s")
+    server.script(Say(calls=[("refund", {})]), Say("Refunded so far", hang=True))
+    async with session.subscribe() as events, on_terminal("run", "go", "--session=s") as terminal:
+        await terminal.expect("Allow?")
+        [asked] = (await session.status()).pending_approvals
+        await session.resolve_approval(asked.tool_use_id, True)
+        await terminal.expect("far")
+        terminal.type("\x03")
+        assert (await until(events, "turn.ended"))[-1].payload.outcome == "interrupted"
+        assert await terminal.child.wait() == 130
+
+
+async def test_run_waits_for_a_background_subagent(host, work, capsys, monkeypatch):
+    monkeypatch.setattr("callboard.cli.run.cancel_on_signals", lambda: None)
+
+    async def answer(request):
+        await until(events, "turn.ended")
+        return "Found."
+
+    helper = subagent(model=ScriptedModel(answer), background=True)
+    model = ScriptedModel(call("subagent", prompt="Look."), "Started.", "It was found.")
+    session = await (await host(model, tools=[helper])).create_session(work_dir=work)
+    async with session.subscribe() as events:
+        assert await run_task("go", lambda: asyncio.sleep(0, session), Screen()) == 0
+    assert capsys.readouterr().out == "Started.\nIt was found.\n"
