@@ -11,7 +11,7 @@ from pathlib import Path
 
 from attrs import evolve
 
-from callboard import Status, CallboardError, Event, Limits, PendingApproval, Receipt, Session
+from callboard import CallboardError, Event, Limits, PendingApproval, Receipt, Session, Status
 from callboard.api.session import opened
 from callboard.cli.approver import Approver
 from callboard.cli.opening import cancel_on_signals, go_on_with

@@ -42,7 +42,13 @@ SAMPLES = [
     r.RefreshAuth(),
     r.Watch(types=("turn.ended", "text.delta"), metadata='{"team": "a"}'),
     r.ListSessions(
-        limit=5, before="Health", metadata='{"team": "a"}', state="idle", query="a", order="updated"
+        limit=5,
+        before="Health",
+        metadata='{"team": "a"}',
+        state="idle",
+        query="a",
+        order="updated",
+        children=False,
     ),
     r.CreateSession(
         id="new",

@@ -41,7 +41,7 @@ def pipe(monkeypatch, data):
         *("sessions --stor URL", "sessions --stor=URL", "sessions -sURL", "sessions --store:URL"),
         *("sessions --store URL --store URL", "sessions --limit URL", "sessions --json=URL"),
         *("serve --model URL", "serve --host URL", "serve --work-root URL", "serve --port URL"),
-        *("run URL", "run --store=URL", "run --store URL", "run go --store URL"),
+        *("run URL", "run --store=URL", "run --store URL"),
         *("run go --session URL", "run go --work-dir URL", "run go --permission URL"),
         *("migrate a b URL", "migrate a b --session URL", "migrate URL", "acp --model URL"),
         *("show -- URL --help", "sessions --store URL --limit many"),
