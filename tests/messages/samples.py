@@ -15,6 +15,7 @@ from callboard.server import start_server
 from callboard.testing import ScriptedModel, call
 from tests.support import echo, picture, until
 from tests.support.api import Api
+from tests.support.repositories import start_repository
 
 QUEUED = events.PromptQueued(
     prompt_id="queued",
@@ -139,6 +140,8 @@ async def prepared(harness, work, request):
     elif isinstance(request, r.AnswerQuestion):
         async with session.stream("answer") as turn:
             await until(turn, "question.asked")
+    elif isinstance(request, r.CreateSession):
+        start_repository(work)
     elif isinstance(request, r.Retry):
         await (await session.prompt("fail")).outcome()
     elif isinstance(request, r.SubmitResult):
