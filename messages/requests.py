@@ -164,6 +164,7 @@ class ListSessions(Request[list[SessionInfo]]):
     state: Annotated[State, checks.one_of(State)] | None = None
     query: Text | None = None
     order: Annotated[Order, checks.one_of(Order)] = "created"
+    children: Flag = True
 
 
 @frozen(kw_only=True)
@@ -178,6 +179,7 @@ class CreateSession(Request[Status]):
     metadata: JsonObject = field(factory=dict)
     exist_ok: Flag = False
     history: tuple[JsonObject, ...] = ()  # earlier messages, in OpenAI's chat form
+    worktree: Flag = False
 
     @property
     def is_repeatable(self) -> bool:

@@ -76,6 +76,7 @@ class Client:
         model: str | Sequence[str] | None = None,
         agent: str | None = None,
         history: Sequence[JsonObject] | None = None,
+        worktree: bool = False,
     ) -> RemoteSession:
         """Start a session on the server. A relative `work_dir` starts at its first work root."""
         if not isinstance(history, list | tuple | None):
@@ -88,6 +89,7 @@ class Client:
             model=None if model is None else model_name(model),
             agent=agent,
             history=tuple(history or ()),
+            worktree=worktree,
         )
         return RemoteSession(self._transport, (await self._transport.send(request)).session_id)
 
@@ -109,6 +111,7 @@ class Client:
         state: State | None = None,
         query: str | None = None,
         order: Order = "created",
+        children: bool = True,
     ) -> list[SessionInfo]:
         """Stored sessions, newest first. For the next page, pass the last id as `before`."""
         request = requests.ListSessions(
@@ -118,6 +121,7 @@ class Client:
             state=state,
             query=query,
             order=order,
+            children=children,
         )
         found: list[SessionInfo] = []
         while True:
