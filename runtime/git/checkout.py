@@ -23,7 +23,6 @@ TIMEOUT = 600.0  # for what reads or writes a whole tree
 @frozen
 class Checkout:
     worktree: Worktree
-    for_tenant: bool = False
 
     @property
     def folder(self) -> Path:
@@ -66,23 +65,10 @@ class Checkout:
     def require_sound(self) -> None:
         if not self.git_dir.is_dir() or self.git_dir.resolve() != self.git_dir:
             raise unusable(f"{self.git_dir} is gone, or has been replaced with a link.")
-        if self.for_tenant:
-            require_self_contained(self.common_dir)
 
 
 def notes_of(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.notes")  # no session's id has a dot
-
-
-def require_self_contained(git_dir: Path) -> None:
-    """A tenant can write its repository, which must not lead the host's git to anyone else's."""
-    if git_dir.resolve() != git_dir or not git_dir.is_dir():
-        raise unusable("A tenant's work folder must be the top of a repository, with .git in it.")
-    leads_out = any(
-        os.path.lexists(git_dir / name) for name in ("commondir", "objects/info/alternates")
-    )
-    if leads_out or any(odd_files(git_dir)):
-        raise unusable("A tenant's .git folder may have no links, pipes, alternates or commondir.")
 
 
 def odd_files(top: Path) -> Iterator[tuple[str, int]]:

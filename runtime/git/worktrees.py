@@ -13,7 +13,6 @@ from callboard.git.checkout import (
     locked,
     notes_of,
     plain_errors,
-    require_self_contained,
     unusable,
 )
 from callboard.git.command import run_git
@@ -25,15 +24,12 @@ PREFIX = "callboard"
 _IDENTITY = {"name": "Callboard", "email": "callboard@localhost"}
 
 
-def add(origin: Path, home: Path, session_id: str, for_tenant: bool) -> tuple[Worktree, Path]:
+def add(origin: Path, home: Path, session_id: str) -> tuple[Worktree, Path]:
     """Branch from the HEAD of `origin`. Also returns the folder that matches `origin` there."""
     with plain_errors():
-        if for_tenant:
-            require_self_contained(origin / ".git")
-        env = {"GIT_DIR": str(origin / ".git"), "GIT_WORK_TREE": str(origin)} if for_tenant else {}
 
         def git(*arguments: str | Path, ok: tuple[int, ...] = (0,)) -> str:
-            return os.fsdecode(run_git(arguments, origin, env=env, ok=ok)).removesuffix("\n")
+            return os.fsdecode(run_git(arguments, origin, ok=ok)).removesuffix("\n")
 
         try:
             inner = git("rev-parse", "--show-prefix")
@@ -58,7 +54,7 @@ def add(origin: Path, home: Path, session_id: str, for_tenant: bool) -> tuple[Wo
         pointer = os.fsdecode((folder / ".git").read_bytes()).removeprefix("gitdir: ")
         git_dir = (folder / pointer.removesuffix("\n")).resolve()
         made = Worktree(folder=str(folder), branch=branch, origin=str(origin), git_dir=str(git_dir))
-        checkout = Quarantine(made, for_tenant)
+        checkout = Quarantine(made)
         try:
             checkout.prepare(_missing_identity(checkout))
             (checkout.notes / "users").mkdir()
@@ -83,9 +79,9 @@ def join(worktree: Worktree, session_id: str) -> bool:
     return False
 
 
-def leave(worktree: Worktree, session_id: str, for_tenant: bool) -> str | None:
+def leave(worktree: Worktree, session_id: str) -> str | None:
     """The last session to leave removes what holds no work. Returns what is kept, and why."""
-    checkout = Quarantine(worktree, for_tenant)
+    checkout = Quarantine(worktree)
     users = checkout.notes / "users"
     with plain_errors():
         if not (users / session_id).exists():
@@ -116,9 +112,7 @@ def _unused(parent: Path, session_id: str, branches: set[str]) -> Path:
 
 
 def _missing_identity(checkout: Checkout) -> str:
-    """A tenant's sandbox does not show the config of the user who runs the host."""
-    scope = ["--local"] if checkout.for_tenant else []
-    known = checkout.in_folder("config", *scope, "--name-only", "--list").split("\n")
+    known = checkout.in_folder("config", "--name-only", "--list").split("\n")
     return "".join(
         f"[user]\n{key} = {value}\n"
         for key, value in _IDENTITY.items()

@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager, suppress
 from callboard.actors.guardian import Delete, GuardianMessage
 from callboard.actors.mailbox import Address
 from callboard.actors.ports import Page, events_of
-from callboard.actors.state.session_state import TENANT
 from callboard.host import billing, worktrees
 from callboard.host.host import Host
 from callboard.messages.checks import SESSION_ID
@@ -46,16 +45,13 @@ class Deletion:
         await self._close_session(session_id)
         children: list[str] = []
         metadata: JsonObject = {}
-        worktree, for_tenant = None, False
+        worktree = None
         with suppress(CallboardError):  # a log that cannot be read can still be deleted
             async for event in events_of(self._store, session_id, 0, MAX_SEQ):
                 if event.type in ("subagent.started", "subagent.assigned"):
                     children.append(event.payload.session_id)
                 elif event.type == "session.created":
                     metadata, worktree = event.payload.metadata, event.payload.worktree
-                    for_tenant = TENANT in event.payload.guards
-                elif event.type == "session.restricted":
-                    for_tenant = True
                 elif event.type == "session.forked":
                     children.clear()  # those are its source's
         await billing.keep_account(self._host, session_id)
@@ -67,7 +63,7 @@ class Deletion:
             with suppress(CallboardError):
                 await self.one(child)
         if worktree:
-            await worktrees.leave(self._host, worktree, session_id, for_tenant)
+            await worktrees.leave(self._host, worktree, session_id)
 
     async def matching(
         self, metadata: JsonObject, cutoff: float | None, may_delete: MayDelete | None

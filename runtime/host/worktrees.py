@@ -34,10 +34,7 @@ async def create_in_one(
     if await _creation(host, session_id):
         raise already_exists(session_id)
     origin = await host.threads.run(existing_folder, given.get("work_dir", "."))
-    for_tenant = bool(given.get("for_tenant"))
-    adding = asyncio.ensure_future(
-        host.threads.run(worktrees.add, origin, host.home, session_id, for_tenant)
-    )
+    adding = asyncio.ensure_future(host.threads.run(worktrees.add, origin, host.home, session_id))
     try:
         made, work_dir = await asyncio.shield(adding)
         overrides = {**given, "work_dir": work_dir, "worktree": made}
@@ -46,7 +43,7 @@ async def create_in_one(
 
         async def undo() -> None:
             with suppress(CallboardError):
-                await _leave_unless_logged(host, (await adding)[0], session_id, for_tenant)
+                await _leave_unless_logged(host, (await adding)[0], session_id)
 
         await to_completion(undo())
         raise
@@ -62,14 +59,14 @@ async def sharing(source: SessionConfig, fork_id: str) -> AsyncIterator[None]:
     except BaseException:
         if worktree and has_joined:
             with suppress(CallboardError):
-                await _leave_unless_logged(host, worktree, fork_id, source.settings.for_tenant)
+                await _leave_unless_logged(host, worktree, fork_id)
         raise
 
 
-async def leave(host: Host, worktree: Worktree, session_id: str, for_tenant: bool) -> None:
+async def leave(host: Host, worktree: Worktree, session_id: str) -> None:
     """What cannot be shown to hold no work is kept."""
     try:
-        kept = await host.threads.run(worktrees.leave, worktree, session_id, for_tenant)
+        kept = await host.threads.run(worktrees.leave, worktree, session_id)
     except CallboardError as error:
         kept = f"what is left of {worktree.folder} and {worktree.branch}: {error.message}"
     if kept:
@@ -89,16 +86,14 @@ def for_sandbox(settings: Settings) -> Quarantine | None:
         and confines(settings.launcher)
         and settings.work_dir.is_relative_to(worktree.folder)
     ):
-        return Quarantine(worktree, settings.for_tenant)
+        return Quarantine(worktree)
     return None
 
 
-async def _leave_unless_logged(
-    host: Host, worktree: Worktree, session_id: str, for_tenant: bool
-) -> None:
+async def _leave_unless_logged(host: Host, worktree: Worktree, session_id: str) -> None:
     created = await _creation(host, session_id)
     if not (created and created.worktree == worktree):
-        await leave(host, worktree, session_id, for_tenant)
+        await leave(host, worktree, session_id)
 
 
 async def _creation(host: Host, session_id: str) -> events.SessionCreated | None:

@@ -96,7 +96,7 @@ class Admitted:
             settings, host = config.settings, config.host
             is_unknown = self.action == "drive" and getattr(config.refusal, "code", "") == BLOCKED
             if is_unknown or host.agents.may_need_folder(host.defaults, settings):
-                await self._require_own(settings.given_folder)
+                await self._require_own(settings.work_dir)
             if not settings.for_tenant:
                 await session.send(Restrict())
         return session
@@ -113,7 +113,7 @@ class Admitted:
             agents, defaults = config.host.agents, config.host.defaults
             theirs = agents.defaults(defaults, SessionAgent(agent=name))
             if name not in agents.by_name or agents.may_need_folder(defaults, theirs):
-                await self._require_own(config.settings.given_folder)
+                await self._require_own(config.settings.work_dir)
 
     @property
     def is_tenant(self) -> bool:
@@ -161,6 +161,8 @@ class Admitted:
 
     async def require_repository(self, folder: Path) -> None:
         """A worktree holds the whole repository, so its top must be within the roots too."""
+        if self.is_tenant:  # it could mislead the host's git, or read other tenants' branches
+            raise CallboardError("auth.forbidden", "A tenant cannot ask for a worktree.")
         await self.folder(str(await self.host.threads.run(_top_of_repository, folder)))
 
     @property

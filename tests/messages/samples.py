@@ -142,6 +142,8 @@ async def prepared(harness, work, request):
             await until(turn, "question.asked")
     elif isinstance(request, r.CreateSession):
         start_repository(work)
+    elif isinstance(request, r.RewindSession | r.PreviewRewind):
+        request = evolve(request, turn_id=(await session.outcome("first")).turn_id)
     elif isinstance(request, r.Retry):
         await (await session.prompt("fail")).outcome()
     elif isinstance(request, r.SubmitResult):

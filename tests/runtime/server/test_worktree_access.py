@@ -1,0 +1,40 @@
+from callboard import coding_tools
+from callboard.client import Client
+from callboard.server import Grant
+from tests.support import fails
+from tests.support.repositories import (
+    branches,
+    obey,
+    sandbox,
+    start_repository,
+)
+
+
+async def test_a_tenant_gets_no_worktree(serve, work):
+    own = start_repository(work)
+
+    async def authorize(access):
+        return Grant(metadata={"tenant": "north"}, work_roots=[own])
+
+    api = await serve(
+        default=obey,
+        tools=coding_tools(),
+        launcher=sandbox(),
+        server={"services": {"auth": authorize}},
+    )
+    async with Client(api.address, token="north") as remote:
+        with fails("auth.forbidden", "worktree"):
+            await remote.create_session(worktree=True)
+        assert branches(own) == ["main"]
+
+
+async def test_a_client_gets_no_worktree_of_a_repository_that_is_above_its_roots(serve, work):
+    (inner := start_repository(work) / "inner").mkdir()
+
+    async def authorize(access):
+        return Grant(work_roots=[inner])
+
+    api = await serve(server={"services": {"auth": authorize}})
+    async with Client(api.address, token="any") as remote:
+        with fails("session.outside_roots"):
+            await remote.create_session(worktree=True)
