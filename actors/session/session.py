@@ -419,7 +419,9 @@ class Session(Actor[own.SessionMessage]):
     def _queue_matches(self, offer: commands.TaskMatched) -> None:
         """A watch waits for room in the queue, and for its previous notice to leave it."""
         matches, state, setup = offer.matches, self._state, self._settings.setup
-        task = state.tasks[matches.task_id]
+        if not (task := state.tasks.get(matches.task_id)):  # the log failed before its start
+            offer.reply.tell(True)
+            return
         notice = notices.of_output(task, matches, with_lines=setup.shows_live_output)
         is_behind = notices.prompt_id(task.id, matches.number - 1) in state.queued
         is_taken = offer.is_last or not (
