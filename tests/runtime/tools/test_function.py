@@ -47,7 +47,7 @@ def test_the_schema_comes_from_the_signature_and_the_docstring():
 
 def test_the_built_in_tools_keep_their_argument_names():
     assert {t.name: " ".join(t.spec.parameters["properties"]) for t in coding_tools()} == {
-        "exec_command": "cmd workdir yield_time_ms notify_on_exit tty",
+        "exec_command": "cmd workdir yield_time_ms notify_on_exit tty notify_on_output",
         "input_command": "process_id chars yield_time_ms",
         "kill_command": "process_id",
         "read": "file_path offset limit",
