@@ -68,6 +68,8 @@ async def exec_command(
     if workspace.session is None:  # there is none to wake
         search = None
     command = Command(cmd, cwd, command_environment(workspace.env), tty)
+    if worktree := workspace.confinement.worktree:
+        await workspace.threads.run(worktree.before_command)
     spawned = table.ask(Spawn, command, search)
     try:
         process_id, process = await spawned
