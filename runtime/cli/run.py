@@ -26,6 +26,7 @@ from callboard.tools.images import checked, require_few
 from callboard.view import Stalls
 
 OVER_BUDGET, INVALID_OUTPUT = 3, 4  # exit codes
+_AT_A_CLOSE = {"command": "Stopped", "subagent": "Left until the session is next used"}
 _ANSWER_AGAIN = "The work that you waited for has reported. Give your final answer now."
 
 
@@ -133,8 +134,10 @@ async def _see_through(
 async def _withdraw(session: Session, work: Work, *, is_shared: bool) -> None:
     """End what is left of our own work. The prompts of others stay."""
     with suppress(CallboardError):  # the session has closed
-        for task_id in list(work.commands) if is_shared else ():  # else the close stops them
-            await session.stop_background_task(task_id, reason="callboard run")
+        for task in await session.list_background_tasks(active_only=True):
+            is_stopped_by_closing = task.kind == "command" and not is_shared
+            if task.id in work.commands and not is_stopped_by_closing:
+                await session.stop_background_task(task.id, reason="callboard run")
         for prompt_id in work.awaited[::-1]:
             await session.cancel_prompt(prompt_id)
 
@@ -162,10 +165,10 @@ class _Asking:
 
 
 async def stopped_by_closing(session: Session) -> list[str]:
-    """A line for each background command that still runs. Call it just before the close."""
+    """A line for each background task that still runs. Call it just before the close."""
     with suppress(CallboardError):  # a session that has failed has stopped them already
         tasks = await session.list_background_tasks(active_only=True)
-        return [f"Stopped: {one_line(task.command, 200)}" for task in tasks]
+        return [f"{_AT_A_CLOSE[task.kind]}: {one_line(task.command, 200)}" for task in tasks]
     return []
 
 
