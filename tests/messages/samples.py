@@ -15,6 +15,7 @@ from callboard.server import start_server
 from callboard.testing import ScriptedModel, call
 from tests.support import echo, picture, until
 from tests.support.api import Api
+from tests.support.repositories import start_repository
 
 QUEUED = events.PromptQueued(
     prompt_id="queued",
@@ -42,7 +43,13 @@ SAMPLES = [
     r.RefreshAuth(),
     r.Watch(types=("turn.ended", "text.delta"), metadata='{"team": "a"}'),
     r.ListSessions(
-        limit=5, before="Health", metadata='{"team": "a"}', state="idle", query="a", order="updated"
+        limit=5,
+        before="Health",
+        metadata='{"team": "a"}',
+        state="idle",
+        query="a",
+        order="updated",
+        children=False,
     ),
     r.CreateSession(
         id="new",
@@ -50,6 +57,7 @@ SAMPLES = [
         model="scripted/model",
         metadata={"team": "a"},
         exist_ok=True,
+        worktree=True,
         agent="other",
         history=({"role": "user", "content": "Earlier."},),
     ),
@@ -132,6 +140,10 @@ async def prepared(harness, work, request):
     elif isinstance(request, r.AnswerQuestion):
         async with session.stream("answer") as turn:
             await until(turn, "question.asked")
+    elif isinstance(request, r.CreateSession):
+        start_repository(work)
+    elif isinstance(request, r.RewindSession | r.PreviewRewind):
+        request = evolve(request, turn_id=(await session.outcome("first")).turn_id)
     elif isinstance(request, r.Retry):
         await (await session.prompt("fail")).outcome()
     elif isinstance(request, r.SubmitResult):

@@ -11,6 +11,7 @@ from callboard.postgres import PostgresStore
 from callboard.testing import ScriptedModel, call
 from tests.support import appears, cut_log_after, echo, fails, log_of, logged, payloads
 from tests.support.folders import Puppet, last_turn, run, shell, tree
+from tests.support.repositories import sandbox, start_repository
 
 GIT = "git -c user.name=t -c user.email=t@example.com"
 
@@ -157,6 +158,14 @@ async def test_a_folder_in_a_linked_worktree_follows_the_rules_above_it(start, w
     session, turn = await start(work / "linked/app")
     rewind = await session.rewind(await turn(run("echo 1 | tee f f.o")), files=True)
     assert (rewind.restored, rewind.not_undone) == (("f",), ("f.o (ignored by git)",))
+
+
+async def test_a_session_is_rewound_in_its_worktree_and_its_sandbox(host, work, home, model):
+    harness = await host(model, tools=coding_tools(), launcher=sandbox())
+    session = await harness.create_session(work_dir=start_repository(work), worktree=True)
+    point = await model.turn(session, write("f"), run(f"rm src/a.txt; ls -R {home}/sessions"))
+    assert "snapshots" not in payloads(await session.history(), "tool.completed")[-1].output
+    assert (await session.rewind(point, files=True)).restored == ("f", "src/a.txt")
 
 
 async def test_a_home_in_the_folder_is_not_rewound_and_a_commit_is_listed(start, work):
