@@ -48,7 +48,7 @@ EventType = Literal[
     "turn.resumed", "tool.deferred", "tool.submitted", "tool.suspended", "tool.resumed",
     "schedule.created", "schedule.cancelled", "model.corrected", "message.imported",
     "session.rewound", "files.restored", "subagent.assigned", "subagent.suspended",
-    "subagent.stopped", "subagent.reported",
+    "subagent.stopped", "subagent.reported", "subagent.unheard",
 ]  # fmt: skip
 
 
@@ -242,6 +242,7 @@ class SessionRewound(Payload):
     removed_turns: tuple[str, ...] = ()
     returned_turns: tuple[str, ...] = ()  # which an earlier rewind had removed
     not_undone: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # for the next prompt: the ends of the kept turns' subagents
     kept_messages: int = 0
     restored: tuple[RestoredMessage, ...] = ()
     message_count: int = 0
@@ -746,6 +747,14 @@ class SubagentReported(Payload):
     status: TaskStatus
     text: str = ""
     child_seq: int = 0  # how far its log has been read
+
+
+@frozen(kw_only=True)
+class SubagentUnheard(Payload):
+    """A report was dropped from the queue. The model gets its `text` with the next prompt."""
+
+    type = "subagent.unheard"
+    text: str
 
 
 @frozen(kw_only=True)

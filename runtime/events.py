@@ -47,6 +47,7 @@ from callboard.messages.events import (
     SubagentStarted as SubagentStarted,
     SubagentStopped as SubagentStopped,
     SubagentSuspended as SubagentSuspended,
+    SubagentUnheard as SubagentUnheard,
     TaskCompleted as TaskCompleted,
     TextDelta as TextDelta,
     ThinkingDelta as ThinkingDelta,

@@ -20,6 +20,7 @@ from callboard.actors.faults import reported
 from callboard.actors.mailbox import Actor, Nobody, Promise
 from callboard.actors.session import messages as own
 from callboard.actors.session.settings import LiveSettings
+from callboard.actors.state import notices
 from callboard.actors.state.session_state import SessionState
 from callboard.actors.state.subagents import Subagent
 from callboard.actors.state.waits import Wait, id_of, kind_of, owner_of
@@ -68,6 +69,7 @@ class Background:
     _after_stops: list[Callable[[], None]] = Factory(list)
     _timer: asyncio.TimerHandle | None = None
     _closed: Promise[None] | None = None
+    _leave_at: float = math.inf  # on the loop's clock
 
     def begin(self) -> None:
         """The hooks that asked in an earlier load have ended with it."""
@@ -75,6 +77,14 @@ class Background:
             self._record([wait.unanswered() for wait in self._waits() if not wait.lasts])
             self._set_timer()
             self.look_again()
+
+    def pass_on_dropped(self, payloads: Sequence[Payload]) -> None:
+        """Call it before these are recorded. A report that leaves the queue is told later."""
+        for payload in payloads:
+            if isinstance(payload, events.PromptDropped):
+                prompt = self._state.queued.get(payload.prompt_id)
+                if prompt and notices.is_report(prompt):
+                    self._kernel.tell(SubagentNews(events.SubagentUnheard(text=prompt.text)))
 
     def recorded(self, payloads: Sequence[Payload]) -> None:
         for payload in payloads:
@@ -93,7 +103,8 @@ class Background:
         for key, news in durable_news.items():
             if (child := at_work.get(key)) and child.news == news:
                 self._drive(child)
-        if self._closed or self._is_blocked or not any(at_work[k].stopped_by for k in at_work):
+        can_start = not (self._closed or self._is_blocked)
+        if not any(c.stopped_by and (can_start or c.id in self._runs) for c in at_work.values()):
             while self._after_stops:
                 self._answer(_Call(self._after_stops.pop(0)), None)
 
@@ -228,11 +239,16 @@ class Background:
     def close(self, drain: float) -> asyncio.Future[None]:
         """Let the runs go on for `drain` seconds at most. The result comes once all have ended."""
         self._closed = self._closed or Promise()
+        self._leave_at = min(self._leave_at, self._session.dispatcher.loop.time() + drain)
         self._set_timer()
         if self._runs:
             self._session.after(drain, own.ForBackground(Close(Nobody())))
         self._check_closed()
         return self._closed.future
+
+    @property
+    def drain_left(self) -> float:
+        return max(self._leave_at - self._session.dispatcher.loop.time(), 0)
 
     def _check_closed(self) -> None:
         if self._closed and all(run.is_over for run in self._runs.values()):

@@ -292,7 +292,9 @@ class Session(Actor[own.SessionMessage]):
             case commands.HasEnded(reply, prompt_id):
                 self._answer(reply, self._state.has_ended(prompt_id))
             case commands.Assign(reply, assigned) if self._state.is_anothers(assigned.session_id):
-                reply.fail(CallboardError("subagent.refused", "An earlier agent made that one."))
+                reply.fail(
+                    CallboardError("subagent.refused", "That one is from before a change of agent.")
+                )
             case (
                 commands.OpenWait()
                 | commands.AnswerWait()
@@ -488,6 +490,8 @@ class Session(Actor[own.SessionMessage]):
     ) -> None:
         if self._failure:
             return
+        if self._state.subagents:
+            self._background.pass_on_dropped(payloads)
         batch = []
         if (found := self._state.settings.format) < FORMAT and any(p.durable for p in payloads):
             upgraded = events.LogUpgraded(format=FORMAT, upgraded_from=found)
@@ -583,13 +587,23 @@ class Session(Actor[own.SessionMessage]):
         self._record(None, [events.SessionRecovery(parked=parked, served=served)])
 
     def _close(self, drain: float) -> None:
+        """While subagents are drained, the kernel stays, to keep their budgets and stop them."""
         subagents_left = self._background.close(drain)
-        if self._phase is Phase.OPEN:
+        keeps_kernel = drain > 0 and not subagents_left.done()
+        if self._phase is not Phase.OPEN:
+            if not keeps_kernel:  # a shorter drain wins
+                self._kernel.tell(Close(Nobody(), drain, self._hands_over))
+        elif keeps_kernel:
+            self._queue.tell(commands.Hold())
+            self._enter(Phase.DRAINING, self._close_kernel_after(subagents_left))
+        else:
             turn_left = self._kernel.ask(Close, drain, self._hands_over)
             both = asyncio.gather(turn_left, subagents_left, return_exceptions=True)
             self._enter(Phase.DRAINING, both)
-        else:
-            self._kernel.tell(Close(Nobody(), drain, self._hands_over))  # a shorter drain wins
+
+    async def _close_kernel_after(self, subagents_left: Awaitable[None]) -> None:
+        await subagents_left
+        await self._kernel.ask(Close, self._background.drain_left, self._hands_over)
 
     def _enter(self, phase: Phase, work: Awaitable[Any]) -> None:
         self._phase = phase

@@ -67,3 +67,7 @@ def of_subagent(report: events.SubagentReported, stopped_by: str | None) -> even
 
 def of_forked(session_id: str) -> str:
     return f"Background subagent {session_id} works for another session, and will not report here."
+
+
+def is_report(prompt: events.PromptQueued) -> bool:
+    return prompt.source == "task" and prompt.prompt_id.startswith(prompt_id("sub-"))

@@ -26,6 +26,10 @@ class Spent:
         steps, tokens = self.steps + more.steps, self.tokens + more.tokens
         return Spent(steps, tokens, self.cost + more.cost, self.seconds + more.seconds)
 
+    def __sub__(self, less: Spent) -> Spent:
+        steps, tokens = self.steps - less.steps, self.tokens - less.tokens
+        return Spent(steps, tokens, self.cost - less.cost, self.seconds - less.seconds)
+
 
 @define
 class Turn:

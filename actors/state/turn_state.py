@@ -51,7 +51,9 @@ class TurnState:
         self.abandoned: list[str] = []  # subagents whose calls ended while they were not running
         self.subagents = Subagents()  # those in the background
         self.charged_to: dict[str, Turn] = {}  # the turn that last assigned each one at work
-        self._untold: list[str] = []  # the ends of those that were stopped, for the next prompt
+        self.untold: list[str] = []  # the ends of those that woke nobody, for the next prompt
+        self._at_last_prompt = Spent()  # all that was spent by the last one that is no notice
+        self.unprompted_steps = 0  # the session's own, since then
         self._last_ts = 0.0
         self._failed: FailedTurn | None = None  # the last turn, if it failed
         self._proven = 0  # the messages that a model has replied to, and so does not refuse
@@ -75,7 +77,7 @@ class TurnState:
         if type(payload) is events.MessageAppended and payload.source == "retry":
             self._retry(payload.prompt_id)
             return
-        if (self.subagents or self._untold) and self._is_about_a_subagent(payload):
+        if (self.subagents or self.untold) and self._is_about_a_subagent(payload):
             return
         self._note_seen(payload)
         if not isinstance(payload, events.TaskCompleted):
@@ -86,9 +88,9 @@ class TurnState:
             self._apply_to(self.turn, payload)
 
     def _is_about_a_subagent(self, payload: Payload) -> bool:
-        if self._untold and isinstance(payload, events.MessageAppended | events.CommandInvoked):
-            self.transcript.note("\n\n".join(self._untold))
-            self._untold.clear()
+        if self.untold and isinstance(payload, events.MessageAppended | events.CommandInvoked):
+            self.transcript.note("\n\n".join(self.untold))
+            self.untold.clear()
         child = None if type(payload) is events.SubagentAssigned else self.subagents.about(payload)
         if child:
             self._apply_to_subagent(child, payload)
@@ -102,7 +104,7 @@ class TurnState:
                 self.spent += Spent(payload.steps, payload.usage.total_tokens, payload.cost)
         elif isinstance(payload, events.SubagentReported):
             if child.stopped_by:
-                self._untold.append(notices.of_subagent(payload, child.stopped_by).text)
+                self.untold.append(notices.of_subagent(payload, child.stopped_by).text)
             if child.id not in self.subagents.at_work:
                 del self.charged_to[child.id]
             if payload.status == "failed":  # maybe with its turn still open
@@ -137,8 +139,8 @@ class TurnState:
                 if call := self._call(owner_of(id_of(payload))):
                     call.apply(payload)
             case events.SessionForked():
-                self.spent, self.abandoned = Spent(), []
-                self._untold += map(notices.of_forked, self.subagents.at_work)
+                self.spent, self._at_last_prompt, self.abandoned = Spent(), Spent(), []
+                self.untold += map(notices.of_forked, self.subagents.at_work)
                 self.subagents, self.charged_to = Subagents(), {}
                 for call in self.calls.values():
                     call.earlier = Earlier()  # its subagent is the source's
@@ -148,9 +150,11 @@ class TurnState:
                 self.used_call_ids.add(payload.call_id)
             case events.SessionRewound():
                 # The model must read a file again before it replaces it.
-                self.seen, self._failed, self._untold = Seen(), None, []
+                self.seen, self._failed, self.untold = Seen(), None, list(payload.notes)
                 count = len(self.transcript.messages)
                 self._proven = count if payload.restored else min(self._proven, count)
+            case events.SubagentUnheard():
+                self.untold.append(payload.text)
             case events.SessionName():
                 self.spent += Spent(0, payload.usage.total_tokens, payload.cost)
             case events.CompactionStarted():
@@ -175,6 +179,7 @@ class TurnState:
                 turn.said.append(payload.text)
             case events.RequestCompleted():
                 turn.steps, turn.unanswered, turn.compactions = turn.steps + 1, 0, 0
+                self.unprompted_steps += 1
                 turn.usage += payload.usage
                 turn.cost += payload.cost
                 turn.text, turn.said = "".join(turn.said), []
@@ -193,6 +198,8 @@ class TurnState:
                 turn.prompt_ids.append(payload.prompt_id)
                 turn.first = turn.first or self.transcript.messages[-1]
                 turn.unanswered += 1
+                if getattr(payload, "source", None) != "task":
+                    self._at_last_prompt, self.unprompted_steps = self.spent, 0
                 turn.final = None
                 if (schema := getattr(payload, "output_schema", None)) is not None:
                     turn.output_schema = plain(schema)
@@ -252,6 +259,16 @@ class TurnState:
         last = self.transcript.messages[-1:]
         if not last or isinstance(last[0], AssistantMessage):  # it failed after its last reply
             turn.final, turn.text = "end", last[0].text if last else ""
+
+    @property
+    def spent_in_all(self) -> Spent:
+        """But for the open turn's time."""
+        return self.spent + self.turn.spent(0) if self.turn else self.spent
+
+    @property
+    def spent_unprompted(self) -> Spent:
+        """By the turn of the last prompt, and by those that notices have begun since."""
+        return self.spent_in_all - self._at_last_prompt
 
     @property
     def awaits_user(self) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 from attrs import define
 
 from callboard.actors.ports import TurnSettings
+from callboard.actors.state.turn import Turn
 from callboard.actors.state.turn_state import TurnState
-from callboard.actors.turn.turn_limits import subagent_refusal
+from callboard.actors.turn.turn_limits import is_running_on, subagent_refusal
 from callboard.messages import events
 from callboard.messages.commands import (
     Acknowledge,
@@ -23,9 +24,10 @@ from callboard.messages.commands import (
     StopTurn,
     SubagentNews,
 )
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, ErrorInfo
 
 MAX_MESSAGES = 100  # to one subagent, between its reports
+_BY_INTERRUPT = "an interrupt"
 AssignmentMessage = Assign | StopSubagent | SubagentNews
 
 
@@ -39,7 +41,7 @@ class Assignments:
             case Assign(reply, assigned):
                 child = self._state.subagents.get(assigned.session_id)
                 if not (child and assigned.tool_use_id in child.assigned_by):
-                    if why := self._refusal_of(assigned, settings.limits.max_subagents):
+                    if why := self._refusal_of(assigned, settings):
                         reply.fail(CallboardError("subagent.refused", why))
                         return
                     assert self._state.turn
@@ -52,10 +54,13 @@ class Assignments:
                 self._record(event)
         self.stop_overspent(settings)
 
-    def _refusal_of(self, assigned: events.SubagentAssigned, most: int) -> str | None:
+    def _refusal_of(self, assigned: events.SubagentAssigned, settings: TurnSettings) -> str | None:
+        most = settings.limits.max_subagents
         state, subagents = self._state, self._state.subagents
         if not state.turn or state.turn.outcome or assigned.tool_use_id not in state.calls:
             return "The turn is ending."
+        if is_running_on(state, settings):
+            return "The work on this request has used its budget. Tell the user where it stands."
         child = subagents.get(assigned.session_id)
         if child and (child.stopped_by or child.task.status not in ("running", "completed")):
             return "That subagent was stopped, or has failed. Start another."
@@ -66,22 +71,22 @@ class Assignments:
         return None
 
     def interrupt(self, message: StopTurn) -> bool:
-        """To cancel one prompt stops only those of its turn. Returns whether any is stopping."""
-        state, turn = self._state, self._state.turn
-        if message.limit or not state.charged_to:
-            return False
+        """One that names a prompt stops only those of its turn. True if it stops them all."""
+        turn, charged_to = self._state.turn, self._state.charged_to
         if message.prompt_id is None:
-            stopping = list(state.charged_to)
-        else:
-            is_target = turn and turn.prompt_ids[:1] == [message.prompt_id]
-            stopping = [key for key, its in state.charged_to.items() if is_target and its is turn]
-        self._stop(stopping, "an interrupt")
-        return bool(stopping)
+            self._stop(list(charged_to), _BY_INTERRUPT)
+        elif turn and turn.prompt_ids[:1] == [message.prompt_id]:
+            self.stop_those_of(turn, message.limit)
+        return message.prompt_id is None and bool(charged_to)
+
+    def stop_those_of(self, turn: Turn, limit: ErrorInfo | None) -> None:
+        its_own = [key for key, its in self._state.charged_to.items() if its is turn]
+        self._stop(its_own, _by_budget(limit) if limit else _BY_INTERRUPT)
 
     def stop_overspent(self, settings: TurnSettings) -> None:
         for key, turn in list(self._state.charged_to.items()):
             if overspent := subagent_refusal(self._state, turn, settings):
-                self._stop([key], f"its budget ({overspent.code})")
+                self._stop([key], _by_budget(overspent))
 
     def _stop(self, session_ids: Iterable[str], reason: str) -> None:
         for key in session_ids:
@@ -92,3 +97,7 @@ class Assignments:
         """What a subagent does belongs to no turn, since it may outlast any."""
         self._state.apply(turn_id, payload)
         self._session.tell(Record(turn_id, [payload]))
+
+
+def _by_budget(limit: ErrorInfo) -> str:
+    return f"its budget ({limit.code})"

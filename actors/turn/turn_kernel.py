@@ -305,6 +305,8 @@ class TurnKernel(Actor[own.KernelMessage]):
 
     def _end(self, outcome: OutcomeKind, error: ErrorInfo | None = None) -> None:
         self._input.end_orphans()
+        if error and error.code.startswith(("limit.turn_", "limit.session_")):
+            self._assignments.stop_those_of(self._turn, error)
         self._record(self._running.end(outcome, error))
         self._ended(outcome)
 

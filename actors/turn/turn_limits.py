@@ -166,13 +166,22 @@ def session_refusal(state: TurnState, setup: Setup) -> CallboardError | None:
 
 def subagent_refusal(state: TurnState, turn: Turn, settings: TurnSettings) -> ErrorInfo | None:
     """Why a background subagent that this turn assigned must stop. It keeps its own time."""
-    in_all = state.spent + state.turn.spent(0) if state.turn else state.spent
     both = (
-        ("session", settings.session_budget, in_all),
+        ("session", settings.session_budget, state.spent_in_all),
         ("turn", settings.turn_budget, turn.spent(0)),
     )
     over = (_overspent(scope, budget, spent) for scope, budget, spent in both if budget)
     return next(filter(None, over), None)
+
+
+def is_running_on(state: TurnState, settings: TurnSettings) -> bool:
+    """Whether the work since the last prompt has passed the bounds of one turn.
+
+    Each report begins a turn, so a model that answers it with another subagent would never end.
+    """
+    budget = settings.turn_budget
+    is_overspent = budget and _overspent("turn", budget, state.spent_unprompted)
+    return bool(is_overspent) or state.unprompted_steps >= settings.limits.max_steps
 
 
 def _overspent(scope: str, budget: Budget, spent: Spent) -> ErrorInfo | None:

@@ -84,7 +84,9 @@ async def _wait_for(
     async def open_child() -> OpenSession:
         overrides = context.workspace.config.for_subagent(own)
         wanted = SessionConfig(host=parent.host, session_id=child_id, overrides=overrides)
-        child = await parent.opener.open_child(parent, wanted, may_create=not started)
+        child = await parent.opener.open_child(
+            parent, wanted, may_create=not started, is_wanted=delegation.is_wanted
+        )
         if not started:
             context.report(
                 events.SubagentStarted(
@@ -93,7 +95,7 @@ async def _wait_for(
             )
         return child
 
-    delegation = Delegation(
+    delegation: Delegation = Delegation(
         open_child=open_child,
         prefix=context.call_id,
         tell=parent.address.tell,

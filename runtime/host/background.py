@@ -82,7 +82,9 @@ class BackgroundRun:
             host=self._host, session_id=self._id, overrides=overrides, in_background=True
         )
         is_new = not (given.reported_seq or given.spent_seq)
-        return await self._parent.opener.open_child(self._parent, child, may_create=is_new)
+        return await self._parent.opener.open_child(
+            self._parent, child, may_create=is_new, is_wanted=self._delegation.is_wanted
+        )
 
     def _note(self, news: str | events.SubagentSpent) -> None:
         if isinstance(news, events.SubagentSpent):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +22,12 @@ from callboard.storage.folds import session_state_of, turn_state_of
 
 
 async def open_child(
-    host: HostPort, parent: OpenSession, child: SessionConfig, *, may_create: bool
+    host: HostPort,
+    parent: OpenSession,
+    child: SessionConfig,
+    *,
+    may_create: bool,
+    is_wanted: Callable[[], bool],
 ) -> OpenSession:
     """Start a subagent, or go on with it if it exists."""
     theirs, session_id = await parent.config(), child.session_id
@@ -35,13 +41,13 @@ async def open_child(
     except CallboardError as error:
         if error.code not in ("session.exists", "session.locked"):
             raise
-    while True:  # whoever has it open without its parent cannot run it, and soon lets go
+    while True:  # a host that has it without its parent soon lets go, unless a user has taken it on
         try:
             if not host.is_closed and (reader := await host.find(session_id)):
                 await reader.close_here(handover=True)
             return await _resume(host, config)
         except CallboardError as error:
-            if error.code not in ("session.locked", "session.conflict"):
+            if error.code not in ("session.locked", "session.conflict") or not is_wanted():
                 raise
         await asyncio.sleep(BLOCKED_FOR)
 

@@ -28,6 +28,7 @@ from callboard.messages.events import Event
 from callboard.messages.values import PromptKind, ToolResult
 
 _RETRY = 0.5  # seconds
+_NOT_STARTED = ToolResult("The subagent was not started.", "aborted")
 _SPENDING = (
     events.RequestCompleted,
     events.RequestFailed,
@@ -69,6 +70,9 @@ class Delegation:
             raise Suspend
         return work.result()
 
+    def is_wanted(self) -> bool:
+        return not self._is_over
+
     def add(self, prompt_id: str, text: str) -> None:
         if prompt_id not in self.prompts and not self._is_over:
             self.prompts[prompt_id] = text
@@ -90,11 +94,16 @@ class Delegation:
         return False
 
     async def _converse(self) -> ToolResult:
-        child = await self._open_child()
+        try:
+            child = await self._open_child()
+        except CallboardError:
+            if self._is_over:
+                return _NOT_STARTED
+            raise
         try:
             async with child.subscribe(self.read_until, statuses=False) as (feed, _):
                 if self._is_over:
-                    return ToolResult("The subagent was not started.", "aborted")
+                    return _NOT_STARTED
                 self._child = child
                 (first, task), *later = self.prompts.items()
                 accepted = _send(child, first, task, "follow_up")

@@ -7,7 +7,7 @@ wait for a file or for another request, since an actor never waits.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import Any, Protocol, TypeVar
@@ -39,7 +39,12 @@ class Opener(Protocol):
     async def fork(self, source: OpenSession, request: requests.ForkSession) -> OpenSession: ...
 
     async def open_child(
-        self, parent: OpenSession, child: SessionConfig, *, may_create: bool
+        self,
+        parent: OpenSession,
+        child: SessionConfig,
+        *,
+        may_create: bool,
+        is_wanted: Callable[[], bool],
     ) -> OpenSession: ...
 
     async def parent_of(self, config: SessionConfig) -> OpenSession: ...

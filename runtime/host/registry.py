@@ -154,9 +154,16 @@ class Registry:
         return fork
 
     async def open_child(
-        self, parent: OpenSession, child: SessionConfig, *, may_create: bool
+        self,
+        parent: OpenSession,
+        child: SessionConfig,
+        *,
+        may_create: bool,
+        is_wanted: Callable[[], bool],
     ) -> OpenSession:
-        return await children.open_child(self, parent, child, may_create=may_create)
+        return await children.open_child(
+            self, parent, child, may_create=may_create, is_wanted=is_wanted
+        )
 
     async def parent_of(self, config: SessionConfig) -> OpenSession:
         assert config.parents_call

@@ -6,6 +6,7 @@ from attrs import frozen
 
 from callboard.actors.ports import LogStore, events_of
 from callboard.actors.session.messages import RewindPlan
+from callboard.actors.state import notices
 from callboard.actors.state.session_state import SessionState
 from callboard.actors.state.turn_state import TurnState
 from callboard.host.config import SessionConfig
@@ -41,6 +42,7 @@ class Rewinder:
             removed_turns=tuple(turn for turn in now if turn not in then),
             returned_turns=tuple(turn for turn in then if turn not in now),
             not_undone=not_undone,
+            notes=past.notes(),
             message_count=status.message_count,
             context_usage=status.context_usage,
         )
@@ -65,6 +67,7 @@ class _Past:
         self.rewinds: dict[str, Rewind] = {}  # all of the log's, by id
         self.since = Effects()
         self._rewound: events.SessionRewound | None = None
+        self._reports: list[events.SubagentReported] = []  # since
 
     @classmethod
     async def read(cls, store: LogStore, session_id: str, point: str) -> _Past:
@@ -75,6 +78,18 @@ class _Past:
             text = f"Session {session_id} has no turn or rewind with the id {point[:80]!r}."
             raise CallboardError("turn.not_found", text)
         return past
+
+    def notes(self) -> tuple[str, ...]:
+        """The model would else wait for ever for the subagents that it knows to be at work."""
+        state, at_work = self.state, self.state.subagents.at_work.values()
+        awaited = {call_id for child in at_work for call_id in child.prompts}
+        later = (report for report in self._reports if awaited.intersection(report.tool_use_ids))
+        reports = (
+            *filter(notices.is_report, state.queued.values()),
+            *state.owed_reports(),
+            *(notices.of_subagent(report, None) for report in later),
+        )
+        return (*self.turn_state.untold, *(report.text for report in reports))
 
     def _apply(self, event: Event) -> None:
         payload = event.payload
@@ -94,5 +109,7 @@ class _Past:
                 for turn in payload.removed_turns:
                     self.turns_now.pop(turn, None)
                 self.turns_now |= dict.fromkeys(payload.returned_turns)
+            case events.SubagentReported() if self._is_found:
+                self._reports.append(payload)
             case events.FilesRestored() if self._rewound:
                 self.rewinds[payload.rewind_id] = self._rewound.result(payload)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from callboard import Agent, Budget, Limits, Usage, handoff, subagent, tool
+from callboard import Agent, Budget, Limits, Usage, ask_user, handoff, subagent, tool
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import all_unloaded, echo, fails, logged, never, payloads, prompts, results
 
@@ -198,3 +198,93 @@ async def test_a_subagent_waits_for_its_own_subagents(host):
     await logged(harness, "s", "turn.ended")
     await logged(harness, "s", "subagent.reported")
     assert results(child.requests[-1])[0].text == "Deep."
+
+
+async def test_an_interrupt_reaches_it_during_a_drain(host):
+    child = ScriptedModel(Reply(hold=never()))
+    harness = await host(parent_model(), tools=[worker(child)])
+    session = await harness.create_session(id="s")
+    await session.run("Go.")
+    await child.asked()
+    closing = asyncio.create_task(harness.close(drain=600))
+    with fails("session.closed"):
+        while True:
+            await session.set_name("Until it drains")
+    assert await session.interrupt()
+    await closing
+    history = await (await host(ScriptedModel())).read_history("s")
+    assert [report.status for report in payloads(history, "subagent.reported")] == ["killed"]
+
+
+async def test_an_interrupt_does_not_wait_for_a_child_that_another_host_has(host):
+    def message(request):
+        return call("message_subagent", id=task.id, text="More.")
+
+    model = parent_model("Ok.", "Ok.", message)
+    go_on = asyncio.Event()
+    harness = await host(model, tools=[worker(ScriptedModel(Reply("Gold.", hold=go_on)))])
+    session = await harness.create_session(id="s")
+    await session.run("Go.")
+    go_on.set()
+    await logged(harness, "s", "turn.ended", 2)
+    task, theirs = await child_of(session), ScriptedModel(default="Mine.")
+    other = await host(theirs)
+    await (await other.resume_session(task.id, model=theirs, tools=[])).run("Hello.")
+    await session.run("Ask it.")
+    assert await session.interrupt()
+    assert (await child_of(session)).status == "killed"
+
+
+@pytest.mark.parametrize("loss", ["abort", "rewind"])
+async def test_a_report_that_is_taken_from_the_model_is_told_with_the_next_prompt(host, loss):
+    done, go_on = asyncio.Event(), asyncio.Event()
+    model = parent_model("Ok.", Reply("Busy.", hold=go_on))
+    harness = await host(model, tools=[worker(ScriptedModel(Reply("Gold.", hold=done)))])
+    session = await harness.create_session(id="s")
+    await session.run("Go.")
+    second = await session.prompt("Second.")
+    await model.asked(3)
+    done.set()
+    await logged(harness, "s", "prompt.queued", 3)
+    if loss == "abort":
+        await session.abort()
+    else:
+        go_on.set()
+        await session.rewind((await second.outcome()).turn_id)
+    await session.run("Next.")
+    told = [text for text in prompts(model.requests[-1]) if text.endswith("Gold.")]
+    assert told == prompts(model.requests[-1])[-2:-1]
+
+
+@pytest.mark.parametrize(
+    "bound", [{"turn_budget": Budget(steps=7)}, {"limits": Limits(max_steps=5)}]
+)
+async def test_reports_cannot_keep_a_session_going_for_ever(host, bound):
+    def start_another(request):
+        return "Ok." if request.messages[-1].results else START
+
+    model, tools = ScriptedModel(default=start_another), [worker(ScriptedModel(default="Gold."))]
+    harness = await host(model, tools=tools, idle_timeout=0.01, **bound)
+    await (await harness.create_session(id="s")).run("Go.")
+    await all_unloaded(harness)
+    assert 1 < len(payloads(await harness.read_history("s"), "subagent.assigned")) < 5
+
+
+async def test_a_turn_that_runs_out_of_time_stops_its_subagents(host):
+    """The child only waits, so it uses none of its own time."""
+    tools = [worker(ScriptedModel(call("ask_user", question="Which?"))), ask_user]
+    agents = [
+        Agent("a", tools=tools),
+        Agent("hurried", tools=tools, turn_budget=Budget(seconds=1e-3)),
+    ]
+    go_on = asyncio.Event()
+    model = parent_model(Reply(calls=[call("list_subagents")], hold=go_on), Reply(hold=never()))
+    harness = await host(model, agents=agents)
+    session = await harness.create_session(id="s", agent="a")
+    receipt = await session.prompt("Go.")
+    await logged(harness, "s", "question.asked")
+    await session.set_agent("hurried")
+    go_on.set()
+    assert (await receipt.outcome()).error.code == "limit.turn_seconds"
+    await logged(harness, "s", "subagent.reported")
+    assert "budget" in (await child_of(session)).reason
