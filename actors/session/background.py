@@ -103,7 +103,7 @@ class Background:
         for key, news in durable_news.items():
             if (child := at_work.get(key)) and child.news == news:
                 self._drive(child)
-        can_start = not (self._closed or self._is_blocked)
+        can_start = not (self._closed or self._settings.refusal)
         if not any(c.stopped_by and (can_start or c.id in self._runs) for c in at_work.values()):
             while self._after_stops:
                 self._answer(_Call(self._after_stops.pop(0)), None)
@@ -111,7 +111,7 @@ class Background:
     def _drive(self, child: Subagent) -> None:
         wiring = self._settings.wiring
         if (run := self._runs.get(child.id)) is None:
-            if not (child.is_suspended or self._closed or self._is_blocked):
+            if not (child.is_suspended or self._closed or self._settings.refusal):
                 self._start(child, wiring)
         elif child.stopped_by:
             run.work.stop(is_leaving=False)
@@ -253,10 +253,6 @@ class Background:
     def _check_closed(self) -> None:
         if self._closed and all(run.is_over for run in self._runs.values()):
             self._closed.tell(None)
-
-    @property
-    def _is_blocked(self) -> bool:
-        return self._settings.setup.refusal is not None
 
 
 @frozen

@@ -16,23 +16,22 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import time
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
-from contextvars import Context
 from enum import Enum
 from functools import partial
 from typing import Any, assert_never, get_args
 
-from callboard.actors.feed import Feed
-from callboard.actors.mailbox import Actor, Dispatcher, Nobody, Promise, logger
-from callboard.actors.ports import Page, Standing
+from callboard.actors.mailbox import Actor, Dispatcher, Nobody, Promise
+from callboard.actors.ports import Standing
 from callboard.actors.process.process_table import ProcessTable
 from callboard.actors.session import messages as own, titles
 from callboard.actors.session.background import Background
 from callboard.actors.session.commits import Commits
 from callboard.actors.session.outbox import Outbox
+from callboard.actors.session.performer import Performer
 from callboard.actors.session.prompt_queue import PromptQueue
+from callboard.actors.session.prompts import Prompts
 from callboard.actors.session.rewinds import Rewinds
 from callboard.actors.session.settings import LiveSettings
 from callboard.actors.session.subscribers import Subscribers
@@ -43,17 +42,14 @@ from callboard.actors.turn.messages import Continue, Pause, Start, UseSetup
 from callboard.actors.turn.turn_kernel import TurnKernel
 from callboard.messages import commands, events, requests
 from callboard.messages.codec import FORMAT
-from callboard.messages.commands import Acknowledge, Close, Prompt, Recipient, Reply
+from callboard.messages.commands import Acknowledge, Close, Prompt, Recipient
 from callboard.messages.errors import (
     CallboardError,
-    ErrorInfo,
-    busy,
     describe,
     session_closed,
     session_moved,
 )
 from callboard.messages.events import SESSION_CLOSED, Payload
-from callboard.messages.values import Outcome, PromptReceipt, Schedule
 
 Phase = Enum("Phase", "OPEN DRAINING STOPPING FLUSHING UNLOCKING")
 _WHILE_DRAINING = (  # a turn that is being drained can be watched, answered and stopped
@@ -63,7 +59,6 @@ _WHILE_DRAINING = (  # a turn that is being drained can be watched, answered and
     *(requests.AddSchedule, requests.ListSchedules, requests.CancelSchedule),
     *(commands.Assign, requests.ListTasks, requests.StopTask),
 )
-_ASKING = (requests.QueuePrompt, requests.ReleaseSession, *get_args(requests.Answer))
 _MENDING = (
     events.SessionReleased,
     events.SessionModel,
@@ -86,7 +81,7 @@ class Session(Actor[own.SessionMessage]):
         self._supervisor: Recipient[own.ToSupervisor]
         self._supervisor = opened.address
         self._id, self._state = loaded.state.session_id, loaded.state
-        self._store, self._log, self._lease = loaded.store, loaded.opened.log, loaded.opened.lease
+        self._log, self._lease = loaded.opened.log, loaded.opened.lease
         self._free_slot = loaded.free_slot
         self._outbox = Outbox(self._id, loaded.last_seq)
         self._subscribers = subscribers
@@ -96,9 +91,7 @@ class Session(Actor[own.SessionMessage]):
         self._trial: asyncio.Future[None] | None = None  # it waits or runs as a suspect
         self._has_begun = False
         self._may_be_mended = False  # it is blocked, and what blocked it may have changed
-        self._leaving: set[str] = set()  # queued in the log, but the queue is told to drop them
         self._resumed: Prompt | None = None  # which began the turn that was found open
-        self._naming: asyncio.Future[events.SessionName] | None = None
 
         self._phase = Phase.OPEN
         self._phase_work: asyncio.Future[Any] | None = None
@@ -123,14 +116,30 @@ class Session(Actor[own.SessionMessage]):
         queued = (subscribers.prompts.get(k) or Prompt(p) for k, p in self._state.queued.items())
         self._queue = PromptQueue(dispatcher, self.address, self._kernel, queued).address
         self._rewinds = Rewinds(self._id, self, self._kernel, self._queue)
-        self._background = Background(
-            self,
-            self._state,
-            self._settings,
-            opened,
-            self._kernel,
-            partial(self._record, None),
-            self._answer,
+        shared: dict[str, Any] = {
+            "session": self,
+            "state": self._state,
+            "settings": self._settings,
+            "record": partial(self._record, None),
+            "answer": self._answer,
+        }
+        self._background = Background(**shared, opened=opened, kernel=self._kernel)
+        self._prompts = Prompts(
+            **shared,
+            subscribers=subscribers,
+            outbox=self._outbox,
+            store=loaded.store,
+            queue=self._queue,
+            stuck=self._stuck,
+        )
+        self._performer = Performer(
+            **shared,
+            prompts=self._prompts,
+            rewinds=self._rewinds,
+            background=self._background,
+            queue=self._queue,
+            kernel=self._kernel,
+            processes=self._processes,
         )
         self.address.tell(own.Begin(loaded))
 
@@ -138,15 +147,15 @@ class Session(Actor[own.SessionMessage]):
         """Close what the last writer left open, and only then let the kernel work."""
         self._subscribers.catch_up(loaded.missed, loaded.last_seq)
         for prompt_id in self._subscribers.awaited:
-            self._look_up(prompt_id)
+            self._prompts.look_up(prompt_id)
         for turn_id, payload in loaded.repairs:
             self._record(turn_id, [payload])
-        if loaded.is_orphan or not self._refusal:
+        if loaded.is_orphan or not self._settings.refusal:
             for prompt in (
                 *self._state.owed_notices(),
                 *self._wakes.firings(self._settings.wiring.limits),
             ):
-                self._enqueue(Prompt(prompt))
+                self._prompts.enqueue(Prompt(prompt))
         for prompt in self._state.queued.values():
             if loaded.is_orphan and prompt.source in ("parent", "task"):
                 self._queue.tell(commands.Withdraw(prompt.prompt_id, "orphaned"))
@@ -154,7 +163,7 @@ class Session(Actor[own.SessionMessage]):
         self._resumed = (
             self._subscribers.prompts.get(turn.prompt_ids[0]) if turn and turn.prompt_ids else None
         )
-        if self._refusal:  # the queue waits for a load that can do the work
+        if self._settings.refusal:  # the queue waits for a load that can do the work
             self._queue.tell(commands.Hold())
         elif self._state.restoring:
             self._rewinds.finish(self._state.restoring, self._settings.wiring.rewinder())
@@ -162,15 +171,10 @@ class Session(Actor[own.SessionMessage]):
         self._record(None, [], with_status=True)
         self._has_begun = True
         self._kernel.tell(Start(self._queue))
-        if turn and not self._refusal:
+        if turn and not self._settings.refusal:
             self._continue_turn()
         self._background.begin()
         self._wakes.update()
-
-    @property
-    def _refusal(self) -> CallboardError | None:
-        """Why this host cannot run the session, if it is blocked."""
-        return self._settings.setup.refusal
 
     def _continue_turn(self) -> None:
         """The repairs count its host's death, so they must be durable before it can cause one."""
@@ -194,7 +198,7 @@ class Session(Actor[own.SessionMessage]):
                 self._record(turn_id, payloads)
                 if self._state.subagents and not self._failure:
                     for notice in self._state.owed_reports():
-                        self._enqueue(Prompt(notice))
+                        self._prompts.enqueue(Prompt(notice))
                     self._background.recorded(payloads)
             case Acknowledge(reply, value):
                 self._answer(reply, value)
@@ -218,9 +222,9 @@ class Session(Actor[own.SessionMessage]):
                 self._record(None, [event])
                 shown = tail if self._settings.setup.shows_live_output else ""
                 for notice in self._state.owed_notices(shown):
-                    self._enqueue(Prompt(notice))
+                    self._prompts.enqueue(Prompt(notice))
             case commands.TaskMatched():
-                self._queue_matches(message)
+                self._prompts.accept_matches(message)
             case commands.TaskCollected(task_id, number):
                 self._queue.tell(commands.Withdraw(notices.prompt_id(task_id, number), "collected"))
             case own.Fetched(prompt_id, found):
@@ -275,20 +279,20 @@ class Session(Actor[own.SessionMessage]):
     def _serve(self, request: own.Request) -> None:
         match request:
             case own.Perform(reply, asked, local):
-                self._carry_out(reply, asked, local)
+                self._performer.carry_out(reply, asked, local)
             case own.Subscribe(reply, feed):
                 if feed:
                     self._outbox.when_durable(partial(self._subscribers.subscribe, feed))
                 self._answer(reply, self._outbox.seq)
-            case own.Wake(reply, own.Purpose.DUE) if self._refusal:
-                reply.fail(copy.copy(self._refusal))
+            case own.Wake(reply, own.Purpose.DUE) if self._settings.refusal:
+                reply.fail(copy.copy(self._settings.refusal))
             case own.Wake(reply):
                 for prompt in self._wakes.firings(self._settings.wiring.limits):
-                    self._enqueue(Prompt(prompt))
+                    self._prompts.enqueue(Prompt(prompt))
                 self._wakes.update(even_if_same=True)
                 self._answer(reply, self._outbox.seq)
             case commands.AwaitOutcome(reply, prompt_id):
-                self._await_outcome(reply, prompt_id)
+                self._prompts.await_outcome(reply, prompt_id)
             case commands.HasEnded(reply, prompt_id):
                 self._answer(reply, self._state.has_ended(prompt_id))
             case commands.Assign(reply, assigned) if self._state.is_anothers(assigned.session_id):
@@ -308,171 +312,6 @@ class Session(Actor[own.SessionMessage]):
                 self._auth_checked(request)
             case _:
                 assert_never(request)
-
-    def _carry_out(self, reply: Reply[Any], request: object, local: own.Local) -> None:
-        """Do a request from the request table, or pass it to the child that can."""
-        if self._refusal and self._state.settings.parked and isinstance(request, _ASKING):
-            self._park(False)  # a host that can run it does this when it loads it
-        match request:
-            case requests.QueuePrompt():
-                self._queue_prompt(reply, request, local)
-            case requests.LogRequest():
-                self._answer(reply, self._state.answer(request))
-            case requests.Interrupt(prompt_id=prompt_id):
-                self._leaving = self._state.queued.keys() & {prompt_id, *self._leaving}
-                self._queue.tell(commands.StopTurn(self._background.after_stops(reply), prompt_id))
-            case requests.ClearQueue():
-                self._clear_queue(reply)
-            case requests.Abort():
-                self._clear_queue(Nobody())
-                self._queue.tell(commands.StopTurn(self._background.after_stops(reply)))
-            case (
-                requests.Compact() | requests.RewindSession(files=True) | requests.PreviewRewind()
-            ) if self._refusal:
-                reply.fail(copy.copy(self._refusal))
-            case requests.Compact(instructions=instructions):
-                self._queue.tell(commands.Hold())
-                self._queue.tell(commands.StartCompaction(reply, instructions))
-            case requests.RewindSession() if why := self._state.work_in_hand:
-                reply.fail(busy(why))
-            case requests.RewindSession():
-                self._rewinds.start(reply, request, self._settings.wiring.rewinder())
-            case requests.PreviewRewind(turn_id=turn_id):
-                preview = self._settings.wiring.rewinder().preview(turn_id)
-                self.spawn(preview, partial(own.Finished, reply))
-            case _ if isinstance(request, requests.Answer) and self._background.takes(
-                request.event()
-            ):
-                self._background.answer(reply, request.event())
-            case _ if isinstance(request, requests.Answer):
-                self._kernel.tell(commands.AnswerWait(reply, request.event()))
-            case requests.SetModel(model=name):
-                self._serve(own.ChangeSettings(reply, {"model": local.model or name}))
-            case requests.SetAgent(agent=name):
-                self._serve(own.ChangeSettings(reply, {"agent": name}))
-            case requests.ReleaseSession():
-                self._record(None, [events.SessionReleased()] if self._state.quarantine else [])
-                self._answer(reply, self._state.status())
-            case requests.AddSchedule():
-                self._add_schedule(reply, request)
-            case requests.CancelSchedule(schedule_id=key):
-                is_active = key in self._state.schedules.active
-                self._record(None, [events.ScheduleCancelled(schedule_id=key)] if is_active else [])
-                self._answer(reply, is_active)
-            case requests.Restrict():
-                self._serve(own.ChangeSettings(reply, {"for_tenant": True}))
-            case requests.SetName(name=name):
-                self._record(None, [events.SessionName(name=name)])
-                self._answer(reply, self._state.status())
-            case requests.Say(text=text):
-                self._record(None, [events.CommandOutput(level="info", message=text)])
-                self._answer(reply, None)
-            case requests.ReadOutput(task_id=task_id) if task_id in self._state.tasks:
-                self.spawn(
-                    self._settings.wiring.config.read_output(request), partial(own.Finished, reply)
-                )
-            case requests.ReadOutput():
-                self._answer(reply, "")
-            case requests.StopTask(task_id=key, reason=reason) if key in self._state.subagents:
-                stopped = self._background.after_stops(reply)
-                self._kernel.tell(commands.StopSubagent(stopped, key, reason or "the host"))
-            case requests.StopTask(task_id=task_id, reason=reason):
-                self._processes.tell(commands.StopProcess(reply, task_id, reason or "the host"))
-            case _:
-                reply.fail(NotImplementedError(f"Session cannot do {type(request).__name__}"))
-
-    # Prompts
-
-    def _queue_prompt(
-        self, reply: Reply[PromptReceipt], request: requests.QueuePrompt, local: own.Local
-    ) -> None:
-        prompt = Prompt(request.queued, local.context or Context(), local.validate)
-        original = self._state.original_of(prompt.queued, self._leaving, by_text=request.by_text)
-        if original is None:
-            if refusal := self._refusal_of(prompt, local.must_run):
-                reply.fail(refusal)
-                return
-            self._enqueue(prompt)
-            self._subscribers.prompts[prompt.id] = prompt
-            if local.must_run and self._refusal:
-                logger.warning("A prompt waits for another host. %s", self._refusal)
-        prompt_id = original or prompt.id
-        span = self._state.span(prompt_id)
-        assert span
-        if original and self._refusal and not span.ended:
-            self._park(False)  # a close between owners is only in the index, until the next write
-        stuck = ErrorInfo.of(self._stuck) if self._stuck and not span.ended else None
-        self._answer(
-            reply,
-            PromptReceipt(id=prompt_id, duplicate=bool(original), seq=span.queued, stuck=stuck),
-        )
-        self._await_outcome(local.watcher, prompt_id)
-        is_named = self._naming or self._state.name or original or not prompt.queued.text
-        if self._settings.setup.settings.auto_name and not (is_named or self._refusal):
-            self._name_after(prompt)
-
-    def _refusal_of(self, prompt: Prompt, must_run: bool) -> CallboardError | None:
-        return (
-            (copy.copy(self._stuck) if must_run else None)
-            or self._state.refusal_of(prompt.queued, self._settings.setup.settings.limits)
-            or self._settings.setup.share.refusal()
-        )
-
-    def _queue_matches(self, offer: commands.TaskMatched) -> None:
-        """A watch waits for room in the queue, and for its previous notice to leave it."""
-        matches, state, setup = offer.matches, self._state, self._settings.setup
-        if not (task := state.tasks.get(matches.task_id)):  # the log failed before its start
-            offer.reply.tell(True)
-            return
-        notice = notices.of_output(task, matches, with_lines=setup.shows_live_output)
-        is_behind = notices.prompt_id(task.id, matches.number - 1) in state.queued
-        is_taken = offer.is_last or not (
-            is_behind or state.refusal_of(notice, setup.settings.limits)
-        )
-        if is_taken:
-            self._enqueue(Prompt(notice))
-        offer.reply.tell(is_taken)
-
-    def _clear_queue(self, reply: Reply[Any]) -> None:
-        self._leaving = set(self._state.queued)
-        self._queue.tell(commands.DropQueued(reply))
-
-    def _enqueue(self, prompt: Prompt) -> None:
-        self._record(None, [prompt.queued])
-        self._queue.tell(commands.Enqueue(prompt))
-
-    def _await_outcome(self, reply: Reply[Outcome], prompt_id: str) -> None:
-        self._subscribers.wait(prompt_id, reply)
-        self._subscribers.fail_unended(self._state, self._stuck)
-        self._look_up(prompt_id)
-
-    def _look_up(self, prompt_id: str) -> None:
-        if page := self._subscribers.ending_to_fetch(prompt_id, self._state):
-            self._outbox.when_durable(partial(self._fetch_outcome, prompt_id, page))
-
-    def _fetch_outcome(self, prompt_id: str, page: Page) -> None:
-        self.spawn(self._store.read(page), partial(own.Fetched, prompt_id))
-
-    def _add_schedule(self, reply: Reply[Schedule], request: requests.AddSchedule) -> None:
-        schedules, key = self._state.schedules, request.schedule_id
-        assert key
-        if key not in schedules.used_ids:
-            try:
-                created = schedules.creation(
-                    key, request, self._settings.wiring.limits, time.time()
-                )
-            except CallboardError as error:
-                reply.fail(error)
-                return
-            self._record(None, [created])
-        self._answer(reply, schedules.shown(key))
-
-    def _name_after(self, prompt: Prompt) -> None:
-        feed = Feed(0, titles.FIRST_OUTPUT)
-        self._subscribers.subscribe(feed)
-        text = prompt.queued.text
-        work = titles.suggest(text, feed, self._state.settings.model, self._settings.setup)
-        self._naming = self.spawn(work, partial(own.Named, text), prompt.context)
 
     # The settings
 
@@ -502,7 +341,11 @@ class Session(Actor[own.SessionMessage]):
                 with_status |= self._state.apply(event)
         if self._trial and (self._state.is_at_rest or not self._state.deaths.is_suspect):
             self._end_trial()
-        if self._refusal and self._has_begun and any(type(p) in _MENDING for p in payloads):
+        if (
+            self._settings.refusal
+            and self._has_begun
+            and any(type(p) in _MENDING for p in payloads)
+        ):
             self._may_be_mended = True
             self._supervisor.tell(own.Moved())
         if with_status and self._subscribers.wants_status:
@@ -555,9 +398,9 @@ class Session(Actor[own.SessionMessage]):
         """Only what is logged counts as use, so polling for status keeps no session loaded."""
         if self._phase is not Phase.OPEN:
             return
-        is_free = self._state.is_at_rest or self._refusal
+        is_free = self._state.is_at_rest or self._settings.refusal
         is_held_up = self._state.waits and self._state.queued  # and so is a name that awaits output
-        work = self._children.keys() - ({self._naming} if is_held_up else set())
+        work = self._children.keys() - ({self._prompts.naming} if is_held_up else set())
         if (quiet_for := self._subscribers.quiet_for) < idle_for:
             self._supervisor.tell(own.Staying(quiet_for))
         elif self._may_be_mended or (
@@ -571,7 +414,7 @@ class Session(Actor[own.SessionMessage]):
     def _prepare_close(self, is_handover: bool) -> None:
         """What a closing host leaves goes on elsewhere. What a caller closes is parked."""
         state = self._state
-        if self._refusal:
+        if self._settings.refusal:
             return
         goes_on = self._recovery.is_carried(state) and not state.settings.parked
         self._hands_over = is_handover and (goes_on or self._settings.wiring.config.is_subagent)
@@ -580,11 +423,7 @@ class Session(Actor[own.SessionMessage]):
                 self._lease.park()
             is_at_work = (state.turn_id or state.subagents.at_work) and not state.is_at_rest
             if goes_on and (state.queued or is_at_work):
-                self._park(True)
-
-    def _park(self, parked: bool) -> None:
-        served = self._state.settings.served
-        self._record(None, [events.SessionRecovery(parked=parked, served=served)])
+                self._record(None, [state.parking(True)])
 
     def _close(self, drain: float) -> None:
         """While subagents are drained, the kernel stays, to keep their budgets and stop them."""
@@ -635,7 +474,7 @@ class Session(Actor[own.SessionMessage]):
         self._end_trial()
         with suppress(CallboardError):  # the table may be what crashed
             await self._processes.ask(Close, 0)
-        if self._naming and self._naming.cancel():
-            await asyncio.wait([self._naming], timeout=1)
+        if self._prompts.naming and self._prompts.naming.cancel():
+            await asyncio.wait([self._prompts.naming], timeout=1)
         if self._rewinds.work and self._rewinds.work.cancel():
             await asyncio.wait([self._rewinds.work])  # it may be writing files

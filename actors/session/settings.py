@@ -14,6 +14,7 @@ from callboard.actors.session import messages as own
 from callboard.actors.state.session_state import SessionState
 from callboard.actors.turn.messages import UseSetup
 from callboard.messages.commands import Acknowledge, Recipient, Reply
+from callboard.messages.errors import CallboardError
 
 
 class LiveSettings:
@@ -30,6 +31,11 @@ class LiveSettings:
         self.setup = self.wiring.setup(opened, processes)
         self.changes: list[own.ChangeSettings] = []  # the first is under way
         self.has_auth_problem = False
+
+    @property
+    def refusal(self) -> CallboardError | None:
+        """Why this host cannot run the session, if it is blocked."""
+        return self.setup.refusal
 
     def change(self, request: own.ChangeSettings) -> None:
         self.changes.append(request)

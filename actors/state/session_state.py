@@ -297,6 +297,9 @@ class SessionState:
         then = self.began_under.get(subagent, self.settings)
         return then.passed_on() != self.settings.passed_on()
 
+    def parking(self, parked: bool) -> events.SessionRecovery:
+        return events.SessionRecovery(parked=parked, served=self.settings.served)
+
     def lost_tasks(self) -> list[events.BackgroundEnded]:
         """Return the events that end the tasks which a crash left running."""
         return [
