@@ -57,7 +57,17 @@ class Unusable:
     reason: str
 
 
-Verdict = Literal["run", "ask", "refuse"] | Unusable | QuestionAsked
+@frozen
+class Ruling:
+    """What the rules and the permission together say of a call."""
+
+    verdict: Literal["run", "ask", "refuse", "deny"]
+    rule: str | None = None  # the one that decided. If it asks, no hook can answer for the user.
+    reason: str | None = None
+    suggested_rules: tuple[str, ...] = ()
+
+
+Verdict = Ruling | Unusable | QuestionAsked
 Report = Callable[[str | SubagentStarted | SubagentSpent], object]  # a string is live output
 
 
@@ -96,11 +106,14 @@ class Toolbox(Protocol):
     def screen_again(
         self, calls: Sequence[ToolRequested]
     ) -> Awaitable[Sequence[ToolScreened]] | None:
-        """The hooks' work, if any, on calls that an earlier load left unstarted."""
+        """The work of hooks and rules, if any, on calls that an earlier load left unstarted."""
 
-    def verdict(self, call: ToolRequested, approving: JsonObject | None) -> Verdict:
+    def verdict(
+        self, call: ToolRequested, approving: JsonObject | None, granted: Sequence[str]
+    ) -> Verdict:
         """`approving` is the input that a pending approval shows, which the call must keep.
 
+        `granted` has the allow rules that the user gave by answering "always".
         A question is not run at all: the user's answer is its result.
         """
 

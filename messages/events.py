@@ -521,6 +521,7 @@ class ToolStarted(Payload):
     type = "tool.started"
     tool_use_id: str
     idempotent: bool = False
+    rule: str | None = None  # the one that decided
 
 
 @frozen(kw_only=True)
@@ -549,6 +550,7 @@ class ToolDeferred(Payload):
     tool_name: str
     input: JsonObject
     deadline: float | None = None
+    rule: str | None = None  # the one that decided
 
 
 @frozen(kw_only=True)
@@ -583,6 +585,7 @@ class ToolCancelled(Payload):
     tool_use_id: str
     reason: str
     model_text: str
+    rule: str | None = None  # the one that decided
 
 
 @frozen(kw_only=True)
@@ -604,6 +607,8 @@ class ApprovalRequested(Payload):
     deadline: float | None = None
     reason: str | None = None
     replaces: str | None = None
+    rule: str | None = None  # the one that decided
+    suggested_rules: tuple[str, ...] = ()  # what an answer with `always` would allow
 
 
 @frozen(kw_only=True)
@@ -616,6 +621,7 @@ class ApprovalResolved(Payload):
     feedback: str | None = None
     by: str | None = None
     unanswered: bool = False  # nobody decided: its time ran out, or the work that asked has ended
+    always: bool = False  # the session has the request's `suggested_rules` from here on
 
 
 @frozen(kw_only=True)

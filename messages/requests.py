@@ -434,6 +434,7 @@ class ResolveApproval(SessionRequest[None]):
     approved: Flag
     feedback: Text | None = None
     by: Text | None = None
+    always: Flag = False
 
     def event(self) -> events.ApprovalResolved:
         return events.ApprovalResolved(**asdict(self))

@@ -280,6 +280,8 @@ class PendingApproval:
     deadline: float | None = None
     reason: str | None = None
     replaces: str | None = None  # the present text of the file that a `write` would replace
+    rule: str | None = None  # the one that asks
+    suggested_rules: tuple[str, ...] = ()  # what an answer with `always` would allow
 
 
 @frozen(kw_only=True)
@@ -300,6 +302,7 @@ class PendingCall:
     tool_name: str
     input: JsonObject
     deadline: float | None = None
+    rule: str | None = None  # the one that allowed it
 
 
 @frozen(kw_only=True)

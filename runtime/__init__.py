@@ -38,6 +38,7 @@ from callboard.messages.values import (
     ToolResult,
     Usage,
 )
+from callboard.rules.rule import Rules
 from callboard.settings.agents import Agent
 from callboard.settings.settings import Overrides
 from callboard.tools.builtin.coding import coding_tools
@@ -69,6 +70,7 @@ __all__ = [
     "QueuedMessage",
     "Receipt",
     "Rewind",
+    "Rules",
     "Schedule",
     "Session",
     "SessionInfo",

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from attrs import evolve
 
 from callboard.actors.faults import reported
-from callboard.actors.ports import Toolbox, Unusable
+from callboard.actors.ports import Ruling, Toolbox, Unusable
 from callboard.actors.state.calls import Call
 from callboard.actors.state.turn_state import TurnState
-from callboard.actors.state.waits import Wait, Waits, deadline, id_of, kind_of, owner_of
+from callboard.actors.state.waits import Wait, deadline, id_of, kind_of, owner_of
 from callboard.messages import events
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import Payload
 from callboard.messages.values import Limits
 
@@ -24,8 +24,9 @@ _UNREADABLE = (
 _NO_RESULT = "No result came in time. The call may have had effects: check before repeating it."
 
 
-def gate(call: Call, waits: Waits, toolbox: Toolbox, limits: Limits) -> Payload | None:
+def gate(call: Call, state: TurnState, toolbox: Toolbox, limits: Limits) -> Payload | None:
     """Return the event that starts the call, asks about it or ends it; None if it must wait."""
+    waits = state.waits
     wait = waits.get(call.id)
     if call.request.raw_input is not None:
         return _failed(call.id, _UNREADABLE)
@@ -35,42 +36,54 @@ def gate(call: Call, waits: Waits, toolbox: Toolbox, limits: Limits) -> Payload 
         return None
     if call.has_child and call.id in waits.lasting_owners() and not call.has_news:
         return None
-    verdict = toolbox.verdict(call.request, call.shown)
+    verdict = toolbox.verdict(call.request, call.shown, state.granted)
     if call.earlier.submitted:
         return events.ToolResumed(tool_use_id=call.id)
     screened = call.screened or events.ToolScreened(tool_use_id=call.id)
     if screened.ruling == "deny":
         return call.cancelled("denied", f"The call did not run: {screened.reason}")
-    if verdict in ("run", "ask"):  # no hook or approval can widen a read-only session
-        if call.is_kept or screened.ruling == "allow":
-            verdict = "run"
-        elif screened.ruling == "ask":
-            verdict = "ask"
     match verdict:
         case Unusable() if call.runs:
             return call.cancelled("resume-recovery")
         case Unusable(why) if not wait:  # else a later load may take its arguments again
             return _failed(call.id, why)
-        case "run":
-            return _start(call, toolbox)
-        case "refuse":
+        case Ruling("deny", rule):
+            denied = call.cancelled("denied", f"The call did not run: the rule {rule} denies it.")
+            return evolve(denied, rule=rule)
+        case Ruling("refuse"):  # no hook or approval can widen a read-only session
             return call.cancelled("read-only", "The call did not run: this session is read-only.")
-        case "ask" if not wait:
-            asked, until = toolbox.approval(call.id), deadline(limits.approval_timeout)
-            return evolve(asked, deadline=until, reason=screened.reason)
+        case Ruling() if not _must_ask(call, verdict, screened):
+            return _start(call, toolbox, verdict.rule if verdict.verdict == "run" else None)
+        case Ruling() if not wait:
+            by_hook = screened.ruling == "ask"  # which no allow rule would silence
+            return evolve(
+                toolbox.approval(call.id),
+                deadline=deadline(limits.approval_timeout),
+                reason=screened.reason or verdict.reason,
+                rule=verdict.rule if verdict.verdict == "ask" else None,
+                suggested_rules=() if by_hook else verdict.suggested_rules,
+            )
         case events.QuestionAsked() as question:
             return evolve(question, deadline=deadline(limits.question_timeout))
     return None
 
 
-def _start(call: Call, toolbox: Toolbox) -> Payload:
+def _must_ask(call: Call, ruling: Ruling, screened: events.ToolScreened) -> bool:
+    if call.is_kept:
+        return False
+    if ruling.verdict == "ask":
+        return bool(ruling.rule) or screened.ruling != "allow"
+    return screened.ruling == "ask"
+
+
+def _start(call: Call, toolbox: Toolbox, rule: str | None) -> Payload:
     start = toolbox.start(call.id)
     if call.runs and not (call.has_child or getattr(start, "idempotent", False)):
         return call.cancelled("resume-recovery")  # a deploy has made it unsafe to repeat
     was_suspended = call.runs or call.has_news
     if was_suspended and isinstance(start, events.ToolStarted):
         return events.ToolResumed(tool_use_id=call.id)
-    return start
+    return evolve(start, rule=rule) if rule else start
 
 
 def _failed(call_id: str, why: str) -> events.ToolCompleted:
@@ -89,6 +102,11 @@ def wait_for(state: TurnState, answer: events.Answered) -> Wait:
     """The wait that this answers. Raises if it is not open."""
     wait_id, kind = id_of(answer), kind_of(answer)
     if (wait := state.waits.get(wait_id)) and wait.kind == kind and wait.deadline > time.time():
+        if isinstance(answer, events.ApprovalResolved) and answer.always:
+            if not answer.approved:
+                raise invalid_argument("always goes only with an approval, not with a refusal.")
+            if not state.waits.suggested_rules(wait_id):
+                raise invalid_argument("This approval suggests no rule, so it cannot be always.")
         return wait
     if owner_of(wait_id) not in state.used_call_ids and owner_of(wait_id) not in state.subagents:
         raise CallboardError(f"{kind}.not_found", f"There is no {kind} {wait_id[:80]!r}.")

@@ -41,6 +41,7 @@ class TurnState:
         self.turn: Turn | None = None
         self.calls: dict[str, Call] = {}
         self.waits = Waits()
+        self.granted: tuple[str, ...] = ()  # the allow rules from answers with `always`
         self.used_call_ids = IdIndex()
         self.seen = Seen()
         self.compacting: CompactionReason | None = None
@@ -119,6 +120,8 @@ class TurnState:
             self._proven = max(self._proven - cut, 0) + 1
 
     def _apply(self, payload: Payload) -> None:
+        if type(payload) is events.ApprovalResolved and payload.always:
+            self.granted += self.waits.suggested_rules(payload.tool_use_id)
         self.waits.apply(payload)
         match payload:  # here and below, the commonest come first: a resume tries them in turn
             case events.ToolRequested():
@@ -151,6 +154,8 @@ class TurnState:
                 self.seen, self._failed, self._untold = Seen(), None, []
                 count = len(self.transcript.messages)
                 self._proven = count if payload.restored else min(self._proven, count)
+            case events.SessionAgent():
+                self.granted = ()  # they were for another agent's tools
             case events.SessionName():
                 self.spent += Spent(0, payload.usage.total_tokens, payload.cost)
             case events.CompactionStarted():

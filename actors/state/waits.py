@@ -79,6 +79,10 @@ class Waits(dict[str, Wait]):
         for wait in list(filter(has_ended, self.values())):
             del self[wait.id]
 
+    def suggested_rules(self, wait_id: str) -> tuple[str, ...]:
+        asked = self[wait_id].asked if wait_id in self else None
+        return asked.suggested_rules if isinstance(asked, events.ApprovalRequested) else ()
+
     def overdue(self) -> list[Wait]:
         return [wait for wait in self.values() if wait.deadline <= time.time()]
 

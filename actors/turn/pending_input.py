@@ -91,3 +91,5 @@ class PendingInput:
             self._session.tell(Acknowledge(self._askers.pop(wait.id, Nobody()), answer))
         if wait.owner in self._state.calls:
             self._gate([wait.owner])
+        if getattr(answer, "always", False):  # its rules may allow others that wait
+            self._gate([key for key in self._state.calls if key in self._state.waits])

@@ -379,7 +379,7 @@ class TurnKernel(Actor[own.KernelMessage]):
         if self._phase is Phase.TOOLS and not self._pending:  # else the hooks are still at work
             state, toolbox, limits = self._state, self._setup.toolbox, self._setup.settings.limits
             calls = (state.calls[key] for key in call_ids)
-            self._decided([tool_gate.gate(call, state.waits, toolbox, limits) for call in calls])
+            self._decided([tool_gate.gate(call, state, toolbox, limits) for call in calls])
             self._input.set_timer()
 
     def _decided(self, decisions: Sequence[Payload | None]) -> None:

@@ -14,6 +14,7 @@ from callboard.acp.updates import Updates
 from callboard.view import Item, items
 
 _ALLOW = schema.PermissionOption(option_id="allow", name="Allow", kind="allow_once")
+_ALWAYS = "always"
 _REJECT = schema.PermissionOption(option_id="reject", name="Reject", kind="reject_once")
 
 
@@ -31,7 +32,6 @@ class EditorApprovals:
         self._cancel_turn = cancel_turn
         self._unasked: dict[str, PendingApproval] = {}
         self._asking: dict[str, asyncio.Task[None]] = {}
-        self._always: set[str] = set()
 
     def apply(self, item: Item) -> None:
         match item:
@@ -58,28 +58,26 @@ class EditorApprovals:
         # With the editor gone, it stays pending for the next load.
         with suppress(ConnectionError, CallboardError):
             try:
-                approved, feedback = await self._decide(request), None
+                choice, feedback = await self._decide(request), None
             except (acp.RequestError, ValueError):
-                approved, feedback = False, "The editor could not ask the user."
-            if approved is None:
+                choice, feedback = _REJECT.option_id, "The editor could not ask the user."
+            if choice is None:
                 await self._cancel_turn()
             else:
-                key = request.tool_use_id
-                await self._session.resolve_approval(key, approved, feedback=feedback)
+                key, always = request.tool_use_id, choice == _ALWAYS and bool(request.suggested_rules)
+                approved = always or choice == _ALLOW.option_id
+                await self._session.resolve_approval(key, approved, feedback=feedback, always=always)
 
-    async def _decide(self, request: PendingApproval) -> bool | None:
-        """Return whether the user approves, or None if they cancel the turn."""
+    async def _decide(self, request: PendingApproval) -> str | None:
+        """Return the option that the user picks, or None if they cancel the turn."""
         name = request.tool_name
         card = self._updates.card(request.tool_use_id, name, request.input)
         card.input = request.input
         card.replaced = request.replaces
         options = [_ALLOW, _REJECT]
-        always = schema.PermissionOption(
-            option_id="always", name=f"Always allow {name}", kind="allow_always"
-        )
-        if not request.reason:  # a hook asks about this call, not about its tool
-            if name in self._always:
-                return True
+        if request.suggested_rules:
+            label = f"Always allow {', '.join(request.suggested_rules)}"
+            always = schema.PermissionOption(option_id=_ALWAYS, name=label, kind="allow_always")
             options.insert(1, always)
         content = card.in_full(request.reason)
         call = schema.ToolCallUpdate(**card.heading, status="pending", content=content)
@@ -88,6 +86,4 @@ class EditorApprovals:
         )
         if isinstance(answer.outcome, schema.DeniedOutcome):
             return None
-        if answer.outcome.option_id == always.option_id:
-            self._always.add(name)
-        return answer.outcome.option_id in (_ALLOW.option_id, always.option_id)
+        return answer.outcome.option_id

@@ -16,6 +16,7 @@ from callboard.messages import commands, events
 from callboard.messages.checks import checked_agent, checked_flag, checked_prompt
 from callboard.messages.errors import ToolError
 from callboard.messages.values import BackgroundTask, Permission, ToolResult
+from callboard.rules.rule import Rules
 from callboard.settings.settings import checked
 from callboard.tools.context import CallContext
 from callboard.tools.function import BuiltInTool, Tool, ToolLike
@@ -40,11 +41,13 @@ def subagent(
     model: str | Model | None = None,
     tools: Iterable[ToolLike] | None = None,
     permission: Permission | None = None,
+    rules: Rules | None = None,
 ) -> Tool:
     """Make a tool with which a model hands a task to a child session, and gets its answer.
 
     The child has its parent's settings but for those of `agent` and those given here. It never has
-    a wider permission, and keeps its parent's hooks and sandbox. `name` defaults to "subagent".
+    a wider permission, and keeps its parent's rules, hooks and sandbox. `name` defaults to
+    "subagent".
     With `background`, the call returns at once, and the answer comes later as a prompt.
     """
 
@@ -68,7 +71,7 @@ def subagent(
     made.companions = _companions() if background else ()
     made.agent = None if agent is None else checked_agent("agent", agent)
     made.child_settings = checked(
-        {"instructions": instructions, "model": model, "tools": tools, "permission": permission}
+        {"instructions": instructions, "model": model, "tools": tools, "permission": permission, "rules": rules}
     )
     return made
 
@@ -82,7 +85,7 @@ async def _wait_for(
         raise ToolError(f"{len(running)} subagents are running, which is the limit.")
 
     async def open_child() -> OpenSession:
-        overrides = context.workspace.config.for_subagent(own)
+        overrides = context.workspace.config.for_subagent(own, context.workspace.granted)
         wanted = SessionConfig(host=parent.host, session_id=child_id, overrides=overrides)
         child = await parent.opener.open_child(parent, wanted, may_create=not started)
         if not started:

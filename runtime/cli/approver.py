@@ -16,7 +16,6 @@ from callboard.messages.commands import CloseWait
 
 TYPING_PAUSE = 0.6  # seconds without a key, before which no question takes an answer
 _STDIN, _STDERR = 0, 2
-_ALLOW = "Allow? [y]es, [a]lways, [N]o, or say what to do: "
 _NO_TERMINAL = "There is no terminal to ask on."
 
 
@@ -28,7 +27,6 @@ class Approver:
         self.refused_unasked = False
         self._session = session
         self._screen = screen
-        self._always: set[str] = set()
         how = "change the app's permission" if is_app else "pass --permission allow"
         self._why_refused = f"{_NO_TERMINAL} To allow such calls, {how}."
 
@@ -38,9 +36,12 @@ class Approver:
             if isinstance(call, PendingQuestion):
                 await self._reply_to(call)
                 continue
-            approved, feedback = await self._decide(call)
+            waiting = (await self._session.status()).pending_approvals
+            if all(each.tool_use_id != call.tool_use_id for each in waiting):
+                continue  # as when an "always" has allowed it meanwhile
+            approved, feedback, always = await self._decide(call)
             with suppress(CallboardError):  # the turn was interrupted meanwhile
-                await self._session.resolve_approval(call.tool_use_id, approved, feedback=feedback)
+                await self._session.resolve_approval(call.tool_use_id, approved, feedback=feedback, always=always)
 
     async def _reply_to(self, asked: PendingQuestion) -> None:
         """The screen has shown the question. With no answer, its asker goes on without one."""
@@ -56,17 +57,20 @@ class Approver:
             else:
                 await opened(self._session).address.ask(CloseWait, asked.id)
 
-    async def _decide(self, call: PendingApproval) -> tuple[bool, str | None]:
-        if call.tool_name in self._always:
-            return True, None
+    async def _decide(self, call: PendingApproval) -> tuple[bool, str | None, bool]:
         if os.isatty(_STDIN) and os.isatty(_STDERR):
             with self._screen.asking(call), suppress(OSError, termios.error):  # it has hung up
-                return read_answer(await self._answer(), call, self._always)
-        self._screen.note(f"Refused {call.tool_name}. {self._why_refused}")
+                if call.suggested_rules:
+                    self._screen.note(what_always_allows(call))
+                always = "[a]lways, " if call.suggested_rules else ""
+                prompt = f"Allow? [y]es, {always}[N]o, or say what to do: "
+                return read_answer(await self._answer(prompt), call)
+        why = f"{_NO_TERMINAL} {call.reason}" if call.rule else self._why_refused
+        self._screen.note(f"Refused {call.tool_name}. {why}")
         self.refused_unasked = True
-        return False, self._why_refused
+        return False, why, False
 
-    async def _answer(self, prompt: str = _ALLOW) -> str:
+    async def _answer(self, prompt: str) -> str:
         while True:
             await _discard_typing()
             self._screen.ask(prompt)
@@ -76,14 +80,16 @@ class Approver:
                 self._screen.error(error)
 
 
-def read_answer(answer: str, call: PendingApproval, always: set[str]) -> tuple[bool, str | None]:
-    """Whether the answer approves, and the feedback in it. It may add the tool to `always`."""
+def what_always_allows(call: PendingApproval) -> str:
+    return f"Always allows, in this session: {', '.join(call.suggested_rules)}"
+
+
+def read_answer(answer: str, call: PendingApproval) -> tuple[bool, str | None, bool]:
+    """Whether the answer approves, the feedback in it, and whether it is for always."""
     word = answer.strip().lower()
-    if word in ("a", "always"):
-        always.add(call.tool_name)
     if word in ("y", "yes", "a", "always"):
-        return True, None
-    return False, None if word in ("", "n", "no") else answer.strip()
+        return True, None, word.startswith("a") and bool(call.suggested_rules)
+    return False, None if word in ("", "n", "no") else answer.strip(), False
 
 
 async def _discard_typing() -> None:

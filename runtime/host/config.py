@@ -25,10 +25,13 @@ from callboard.messages.json_safe import JsonObject, clean
 from callboard.messages.requests import ReadOutput
 from callboard.messages.values import Document, Image
 from callboard.process.spool import Spool
+from callboard.rules import home_file, spelling
+from callboard.rules.policy import Policy
 from callboard.settings import logged
 from callboard.settings.folders import existing_folder
 from callboard.settings.models import Models, members, name_of
-from callboard.settings.settings import Settings, checked, narrowest, same
+from callboard.settings.policies import policy_of
+from callboard.settings.settings import NO_RULES, Settings, checked, narrowest, same
 from callboard.tools import guidance, images
 from callboard.tools.guidance import Guidance
 
@@ -53,6 +56,7 @@ class SessionConfig:
     created_at: float | None = None  # tells its log from a later one with the same id
     base: Settings = Settings()  # its agent's, or else the Harness's
     supplied: Mapping[str, Any] = field(factory=dict, repr=False)  # by `configure`
+    in_log: events.SessionCreated | None = field(default=None, repr=False)  # at its load
     is_in_use: bool = False
     is_carried: bool = False
     refusal: CallboardError | None = None  # why this host cannot run it
@@ -121,7 +125,7 @@ class SessionConfig:
         base = await self.base_for(in_log.passed_on())
         settings = logged.restored(in_log, base, self.supplied, self.overrides)
         guards = self.host.hook_names.guards(in_log.guards)
-        return evolve(self, base=base, settings=evolve(settings, hook_guards=guards))
+        return evolve(self, base=base, in_log=in_log, settings=evolve(settings, hook_guards=guards))
 
     async def as_of(self, then: events.SessionCreated, now: events.SessionCreated) -> SessionConfig:
         """With the agent that it had earlier, for work which that agent began."""
@@ -205,7 +209,7 @@ class SessionConfig:
         is_default = any(model is each for each in members(self.host.defaults.model or ()))
         return is_default or self.host.agents.has_model(model)
 
-    def for_subagent(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def for_subagent(self, given: Mapping[str, Any], granted: Sequence[str] = ()) -> dict[str, Any]:
         """A child's overrides. What this session has of its own outranks the child's agent's."""
         settings, given = self.settings, dict(given)
         for name in (
@@ -223,11 +227,42 @@ class SessionConfig:
             settings.agent and settings.mcp_servers != self.base.mcp_servers
         )
         if is_restricted and "mcp_servers" in given:
-            granted = settings.mcp_servers
+            servers = settings.mcp_servers
             given["mcp_servers"] = {
-                k: granted[k] for k, v in given["mcp_servers"].items() if v and k in granted
+                k: servers[k] for k, v in given["mcp_servers"].items() if v and k in servers
             }
-        return settings.for_subagent(given)
+        own = given.get("permission", "allow"), given.get("rules", NO_RULES)
+        inherited = self.policy().for_subagent(*own, granted)
+        # Its log keeps what restricts it, for whoever opens or forks it without its parent.
+        rules = evolve(inherited.rules, allow=()) if inherited else NO_RULES
+        return {**settings.for_subagent(given), "inherited": inherited, "rules": rules}
+
+    def policy(self) -> Policy:
+        host, settings, in_log = self.host, self.settings, self.in_log
+        home, agents = host.home_rules, host.agents.by_name
+        names = (*(in_log.bound_by if in_log else ()), settings.agent or "")
+        return policy_of(
+            settings,
+            home=home.for_session(settings.work_dir, settings.for_tenant) if home else NO_RULES,
+            harness=host.defaults,
+            agents=[agents[name].settings if name in agents else {} for name in names],
+            supplied=self.supplied,
+            chosen=logged.chosen_after(in_log.chosen if in_log else {}, self.choices),
+        )
+
+    async def read_rules(self, *, is_new: bool) -> None:
+        """Read the home's, and refuse misspelt ones. A stored session loads whatever it has."""
+        host, settings = self.host, self.settings
+        has_tools = settings.tools or settings.mcp_servers
+        if settings.needs_folder or (has_tools and host.home_rules is None):
+            host.home_rules = await host.reads.run(home_file.read, host.home)
+        own = self.overrides.get("rules", NO_RULES)
+        if (is_new or own) and not self.parent and (shared := self.policy().rules):
+            theirs = [agent.settings for agent in host.agents.by_name.values()]
+            tools = [settings.tools, host.defaults.tools, *(a.get("tools", {}) for a in theirs)]
+            servers = {*settings.mcp_servers, *await host.mcp.servers()}
+            servers.update(name for agent in theirs for name in agent.get("mcp_servers", ()))
+            spelling.check(own, shared, tools, servers)
 
     async def keep_images(self, sources: Sequence[bytes | StrPath]) -> tuple[Image, ...]:
         """Check them all, and then store them."""

@@ -24,6 +24,7 @@ from callboard.mcp.hub import Hub
 from callboard.middleware.tracer import Tracer
 from callboard.process.watchdog import Watchdog
 from callboard.providers.catalog import Catalog
+from callboard.rules.home_file import HomeRules
 from callboard.settings.agents import Agents
 from callboard.settings.hook_names import HookNames
 from callboard.settings.settings import Configure, Settings
@@ -75,6 +76,7 @@ class Host:
     writes: PendingWrites
     idle_timeout: float
     outages: Outages = field(factory=Outages)
+    home_rules: HomeRules | None = None  # as they were last read
     peers: Peers | None = None
     guardian: Address[GuardianMessage] | None = None  # once it has started
     session_of: Callable[[Opened], HostedSession] = field(init=False)  # for tools and hooks

@@ -34,6 +34,7 @@ from callboard.messages.values import Limits
 from callboard.middleware.hook_runner import HookRunner
 from callboard.process.launchers import Confinement
 from callboard.process.local import LocalProcesses
+from callboard.rules.judge import Judge
 from callboard.settings import logged
 from callboard.settings.settings import narrowest
 from callboard.tools.builtin.coding import default_instructions
@@ -69,7 +70,9 @@ class Wiring:
         """A blocked session runs nothing, so it needs neither its folder nor its servers."""
         if config.refusal:
             return cls(config, Guidance(), (), lease, mcp)
-        guidance = guidance or await config.read_guidance()
+        if guidance is None:
+            await config.read_rules(is_new=False)
+            guidance = await config.read_guidance()
         for problem in guidance.problems:
             logger.warning("%s", problem)
         served: Sequence[dict[str, Tool]] = ()
@@ -104,6 +107,9 @@ class Wiring:
     def setup(self, opened: Opened, processes: Address[TableMessage]) -> Setup:
         config, host, settings = self.config, self.config.host, self.config.settings
         session_id, tools = config.session_id, self.tools()
+        policy = config.policy()
+        is_free = settings.permission == "allow" and not policy.rules
+        judge = None if is_free else Judge(policy, settings.work_dir)
         workspace = AskingWorkspace(
             session_id=session_id,
             ask=partial(_ask, weakref.ref(opened), self.limits),
@@ -114,6 +120,7 @@ class Wiring:
             threads=host.threads,
             guidance=self._guidance,
             deps=settings.deps,
+            judge=judge,
             lease=self._lease,
             session=partial(_session, host, session_id, weakref.ref(opened)),
             config=config,
@@ -127,8 +134,8 @@ class Wiring:
         if config.hooks:
             hooks = HookRunner(config.hooks, workspace, respond, weakref.ref(opened), self.limits)
             respond = hooks.respond
-        system = self._system(tools)
-        specs = sum(tool.spec_chars for tool in offered(tools, settings.permission))
+        system = self._system(tools, policy.exceptions)
+        specs = sum(tool.spec_chars for tool in offered(tools, settings.permission, judge))
         trace = tracer.tool if tracer else None
         toolbox = Toolbox(
             tools,
@@ -218,10 +225,12 @@ class Wiring:
             tools = {skill_tool().name: skill_tool(), **tools}
         return ChainMap(dict(tools), *self._served) if self._served else tools
 
-    def _system(self, tools: Mapping[str, Tool]) -> str:
+    def _system(self, tools: Mapping[str, Tool], exceptions: Sequence[str]) -> str:
         settings, system = self.config.settings, self.config.settings.instructions
         if system is None:
             system = default_instructions(tools, settings.work_dir, settings.permission)
+            if system and exceptions:
+                system += f"\n\nThough the session is read-only, it allows: {', '.join(exceptions)}"
         parts = system, self._guidance.text()
         return "\n\n".join(part for part in parts if part and part.strip())
 

@@ -197,11 +197,15 @@ class SessionLike(Protocol):
         *,
         feedback: str | None = None,
         by: str | None = None,
+        always: bool = False,
     ) -> None:
-        """Answer a pending approval. The model gets `feedback` with a refusal. `by` is logged."""
+        """Answer a pending approval. The model gets `feedback` with a refusal. `by` is logged.
+
+        With `always`, the session also keeps the approval's `suggested_rules` as allow rules.
+        """
         await self._send(
             requests.ResolveApproval(
-                tool_use_id=tool_use_id, approved=approved, feedback=feedback, by=by
+                tool_use_id=tool_use_id, approved=approved, feedback=feedback, by=by, always=always
             )
         )
 

@@ -13,7 +13,7 @@ from callboard.messages.events import SessionAgent
 from callboard.messages.values import Budget
 from callboard.process.launchers import confines
 from callboard.settings.models import members
-from callboard.settings.settings import Overrides, Settings, checked, narrowest
+from callboard.settings.settings import NO_RULES, Overrides, Settings, checked, narrowest
 from callboard.tools.function import Tool
 
 
@@ -61,7 +61,13 @@ class Agents:
         if tool.agent is None:
             return dict(tool.child_settings)
         agent = self.require(tool.agent)
-        return {"agent": agent.name, **self._own_work, **agent.settings, **tool.child_settings}
+        own = {"agent": agent.name, **self._own_work, **agent.settings, **tool.child_settings}
+        levels = tool.child_settings, agent.settings
+        rules = sum((level.get("rules", NO_RULES) for level in levels), NO_RULES)
+        if own.get("permission") == "read_only":  # only the allow rules given with it count
+            together = next(level for level in levels if "permission" in level)
+            rules = evolve(rules, allow=together.get("rules", NO_RULES).allow)
+        return {**own, "rules": rules}
 
     def missing(self, passed: SessionAgent) -> list[str]:
         return [

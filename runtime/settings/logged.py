@@ -24,6 +24,8 @@ from callboard.messages.json_safe import JsonObject, plain
 from callboard.messages.values import Limits, ModelSettings, Permission
 from callboard.process.launchers import Missing, confines
 from callboard.providers.config.credentials import KEY_HEADERS
+from callboard.rules.rule import Rules
+from callboard.settings.policies import READ_ONLY_ALLOW
 from callboard.settings.settings import Logged, Settings, logged_as, narrowest, same
 
 _CHOICES, _GUARDED = logged_as(Logged.CHOICE), logged_as(Logged.GUARD)
@@ -67,7 +69,7 @@ def creation(settings: Settings, host: Settings, given: Mapping[str, Any]) -> ev
         model=settings.model_name,
         own_model=is_own("model", settings, host),
         agent=settings.agent,
-        **{**_fields(settings, host, _chosen(given), given), **budgets},
+        **{**_fields(settings, host, chosen_after({}, given), given), **budgets},
     )
 
 
@@ -76,7 +78,7 @@ def configured(
 ) -> list[Payload]:
     """The event that logs these overrides, if any. What the Harness narrows is not logged."""
     before = logged.configured()
-    now = _fields(settings, host, {**logged.chosen, **_chosen(given)}, {*logged.own, *given})
+    now = _fields(settings, host, chosen_after(logged.chosen, given), {*logged.own, *given})
     lasting = {*given, "own_keys", "guards", "chosen"}
     if settings.agent:
         lasting |= {"own"} | {"instructions", "tools", "permission"} - {*logged.own, *logged.chosen}
@@ -100,11 +102,11 @@ def agree(
     """Whether the log already says what these overrides do, as far as it can hold them."""
     said = {"model": logged.model, **asdict(logged.configured(), recurse=False)}
     wanted = {"model": settings.model_name, **_fields(settings, host, {}, ())}
-    others = _chosen({name: given[name] for name in given if name != "permission"})
+    chosen = chosen_after(logged.chosen, given)
     return (
         all(wanted[name] == said[name] for name in wanted.keys() & given.keys())
         and wanted["own_keys"] == logged.own_keys
-        and others.items() <= logged.chosen.items()
+        and {**chosen, "permission": None} == {**logged.chosen, "permission": None}
     )
 
 
@@ -244,17 +246,28 @@ def _guards(settings: Settings, host: Settings, *, follows_servers: bool) -> tup
     )
 
 
-def _chosen(given: Mapping[str, Any]) -> JsonObject:
+def chosen_after(before: JsonObject, given: Mapping[str, Any]) -> JsonObject:
+    """What the log holds of a session's choices, once it has been given these overrides."""
     chosen = {name: given[name] for name in _CHOICES if given.get(name) is not None}
     if limits := chosen.get("limits"):
         chosen["limits"] = plain(dict(sorted(asdict(limits).items() - asdict(Limits()).items())))
     if given_settings := chosen.get("model_settings"):
         chosen["model_settings"] = asdict(given_settings)
-    return chosen
+    if chosen.keys() & {"rules", "permission"}:
+        before = {name: value for name, value in before.items() if name != READ_ONLY_ALLOW}
+    if (rules := chosen.pop("rules", None)) is not None:
+        before.pop("rules", None)
+    if rules:
+        chosen["rules"] = plain(asdict(rules))
+        if rules.allow and chosen.get("permission") == "read_only":
+            chosen[READ_ONLY_ALLOW] = list(rules.allow)
+    return {**before, **chosen}
 
 
 def _restored_choices(chosen: JsonObject) -> dict[str, Any]:
     found = {name: chosen[name] for name in _CHOICES if name in chosen}
+    if "rules" in found:
+        found["rules"] = Rules(**found["rules"])
     if "limits" in found:  # an infinite one is logged as text
         known = (item for item in found["limits"].items() if item[0] in fields_dict(Limits))
         limits: dict[str, Any] = {k: float(v) if isinstance(v, str) else v for k, v in known}

@@ -22,12 +22,15 @@ from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import Budget, Limits, ModelSettings, Permission
 from callboard.process.launchers import Launcher, confines
 from callboard.providers.config.credentials import KEY_HEADERS
+from callboard.rules.policy import Policy
+from callboard.rules.rule import Rules
 from callboard.settings import models
 from callboard.settings.models import Models, name_of as name_of
 from callboard.tools.builtin.coding import has_coding_tools
 from callboard.tools.function import Tool, ToolLike, by_name
 
 PERMISSIONS: tuple[Permission, ...] = get_args(Permission)
+NO_RULES = Rules()
 HANDOFF = "handoff_to_"  # begins the name of each such tool. A subagent is given none.
 
 
@@ -39,6 +42,7 @@ class Defaults(TypedDict, total=False):
     tools: Iterable[ToolLike] | None
     instructions: str | None
     permission: Permission | None
+    rules: Rules | None
     env: Mapping[str, str] | None
     limits: Limits | None
     summarizer: Summarizer | None
@@ -122,6 +126,7 @@ class Settings:
     permission: Permission = _setting(
         "ask", '"ask", "allow" or "read_only"', _is_permission, Logged.CHOICE
     )
+    rules: Rules = _setting(NO_RULES, "a Rules", _is(Rules), Logged.CHOICE)  # of one level
     limits: Limits = _setting(Limits(), "a Limits", _is(Limits), Logged.CHOICE)
     auto_name: bool = _setting(False, *_FLAG, is_inherited=False)
     agents_md: bool | None = _setting(None, *_FLAG)
@@ -167,6 +172,7 @@ class Settings:
     # These are not overrides. A load works them out.
     work_dir: Path = Path()
     agent: str | None = None
+    inherited: Policy | None = None  # what binds a subagent, if there are any rules
     was_handed_on: bool = False  # by a model
     agent_hooks: tuple[Hook, ...] = ()  # after the Harness's
     hook_guards: tuple[str, ...] = ()  # the names of the Harness's hooks, for the log

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVarTuple
+from typing import Any, Generic, Protocol, TypeVarTuple
 
 from attrs import define
 from typing_extensions import TypeVar
 
 from callboard.actors.mailbox import Address
-from callboard.actors.ports import Earlier, Lease, Report
+from callboard.actors.ports import Earlier, Lease, Report, Ruling
 from callboard.actors.process.process_table import TableMessage
 from callboard.interface.session import HostedSession
 from callboard.messages.errors import CallboardError, ToolError
-from callboard.messages.json_safe import clean
+from callboard.messages.json_safe import JsonObject, clean
 from callboard.messages.values import SeenLines
 from callboard.process.launchers import Confinement
 from callboard.threads.pools import Threads
@@ -34,6 +34,22 @@ THREADS_PER_SESSION = 8
 _FIRST_RUN = Earlier()
 
 
+class Judge(Protocol):
+    """A session's rules and permission. `study` and `hidden_from` block."""
+
+    def opens(self, tool: str) -> bool: ...
+
+    def must_study(self, tool: str, is_gated: bool) -> bool: ...
+
+    def study(self, tool: str, arguments: JsonObject) -> object: ...
+
+    def hidden_from(self, tool: str, top: Path) -> Callable[[Path], bool]: ...
+
+    def ruling(
+        self, tool: str, is_gated: bool, found: object, granted: Collection[str]
+    ) -> Ruling: ...
+
+
 @define(kw_only=True, slots=False)
 class Workspace:
     work_dir: Path
@@ -44,6 +60,8 @@ class Workspace:
     confinement: Confinement
     guidance: Guidance = Guidance()
     deps: Any = None
+    judge: Judge | None = None  # None where every call may run
+    granted: Sequence[str] = ()  # by "always", for its subagents
     known: Known | None = None  # None where no model calls the tools
     key_prefix: str = ""  # of idempotency keys
     lease: Lease | None = None

@@ -1,4 +1,4 @@
-"""One session's tools under its permission, as the kernel calls them.
+"""One session's tools under its permission and rules, as the kernel calls them.
 
 A call's arguments are validated once. Hooks, the approval and the tool all get those same values.
 """
@@ -12,7 +12,7 @@ from typing import Protocol
 from attrs import define, evolve
 
 from callboard.actors.faults import reported
-from callboard.actors.ports import Earlier, Report, Unusable, Verdict
+from callboard.actors.ports import Earlier, Report, Ruling, Unusable, Verdict
 from callboard.actors.state.clip import clipped
 from callboard.actors.state.seen_files import SeenFiles
 from callboard.actors.state.waits import deadline
@@ -33,7 +33,7 @@ from callboard.messages.values import Document, Image, Permission, ToolResult
 from callboard.tools.arguments import Arguments
 from callboard.tools.attachments import Keep, kept
 from callboard.tools.builtin.question import ask_user, question_in
-from callboard.tools.context import CallContext, Workspace
+from callboard.tools.context import CallContext, Judge, Workspace
 from callboard.tools.external import ExternalTool
 from callboard.tools.function import Tool
 from callboard.tools.images import MAX_IMAGES
@@ -42,6 +42,7 @@ from callboard.tools.results import MAX_RESULT_CHARS, bounded
 
 RunTool = Callable[[], Awaitable[ToolResult]]
 Trace = Callable[[ToolRequested, RunTool], Awaitable[ToolResult]]
+_RUN = Ruling("run")
 
 
 @define
@@ -81,11 +82,13 @@ class Toolbox:
         self._trace = trace
         self._specs: tuple[ToolSpec, ...] | None = None
         self._calls: dict[str, ValidCall | Unusable] = {}  # of the latest reply
+        self._findings: dict[str, object] = {}  # what the judge found out about those
 
     @property
     def specs(self) -> tuple[ToolSpec, ...]:
         if self._specs is None or type(self._tools) is not dict:  # a view, whose tools come and go
-            self._specs = tuple(tool.spec for tool in offered(self._tools, self._permission))
+            tools = offered(self._tools, self._permission, self._workspace.judge)
+            self._specs = tuple(tool.spec for tool in tools)
         return self._specs
 
     def screen(
@@ -93,37 +96,57 @@ class Toolbox:
     ) -> Awaitable[list[ToolScreened]] | None:
         self._workspace.known = Known(seen)
         self._calls = {r.tool_use_id: self._validated(r) for r in requests if r.raw_input is None}
+        self._findings = {}
         valid = [call for call in self._calls.values() if isinstance(call, ValidCall)]
         hooks = self._hooks if self._hooks and self._hooks.has("before_tool") else None
-        if any(hooks or call.tool.replaces for call in valid):
+        if any(hooks or call.tool.replaces or self._must_study(call) for call in valid):
             return self._screen(valid, hooks)
         return None
 
     def screen_again(
         self, requests: Sequence[ToolRequested]
     ) -> Awaitable[list[ToolScreened]] | None:
-        """Only external calls need it. Any other meets this load's hooks when it runs."""
-        external = [r for r in requests if isinstance(self._tools.get(r.tool_name), ExternalTool)]
-        if external and self._hooks and self._hooks.has("before_tool"):
-            return self._denials(external, self._hooks)
-        return None
+        """Only external calls meet this load's hooks here. Any other does so when it runs."""
+        hooks = self._hooks if self._hooks and self._hooks.has("before_tool") else None
+        judge, tools = self._workspace.judge, self._tools
+        external = [r for r in requests if hooks and isinstance(tools.get(r.tool_name), ExternalTool)]
+        studied = [r for r in requests if judge and judge.must_study(r.tool_name, True)]
+        return self._screen_again(external, studied) if external or studied else None
 
-    async def _denials(self, requests: list[ToolRequested], hooks: ToolHooks) -> list[ToolScreened]:
-        valid = [call for call in map(self._validated, requests) if isinstance(call, ValidCall)]
-        rulings = [(await hooks.before_tool(call))[0] for call in valid]
+    async def _screen_again(
+        self, external: list[ToolRequested], studied: list[ToolRequested]
+    ) -> list[ToolScreened]:
+        for call in map(self._validated, studied):
+            if isinstance(call, ValidCall):
+                await self._study(call)
+        valid = [call for call in map(self._validated, external) if isinstance(call, ValidCall)]
+        rulings = [(await self._hooks.before_tool(call))[0] for call in valid if self._hooks]
         return [evolve(each, input=None) for each in rulings if each.ruling == "deny"]
 
-    def verdict(self, request: ToolRequested, approving: JsonObject | None) -> Verdict:
+    def _must_study(self, call: ValidCall) -> bool:
+        judge = self._workspace.judge
+        return bool(judge and judge.must_study(call.tool.name, call.tool.is_gated(call.arguments)))
+
+    async def _study(self, call: ValidCall) -> None:
+        if (judge := self._workspace.judge) and self._must_study(call):
+            run = self._workspace.threads.run
+            self._findings[call.id] = await run(judge.study, call.tool.name, call.arguments.shown)
+
+    def verdict(
+        self, request: ToolRequested, approving: JsonObject | None, granted: Sequence[str]
+    ) -> Verdict:
         call = self._calls.get(request.tool_use_id) or self._validated(request, approving)
         if request.tool_name in self._tools:  # else its server may yet come up
             self._calls[request.tool_use_id] = call
         if isinstance(call, Unusable):
             return call
-        if call.tool.function is ask_user:
-            return question_in(call.id, call.arguments) or "run"
-        if self._permission == "allow" or not call.tool.is_gated(call.arguments):
-            return "run"
-        return "ask" if self._permission == "ask" else "refuse"
+        self._workspace.granted, ruling = granted, _RUN
+        if judge := self._workspace.judge:
+            is_gated, found = call.tool.is_gated(call.arguments), self._findings.get(call.id)
+            ruling = judge.ruling(call.tool.name, is_gated, found, granted)
+        if call.tool.function is ask_user and ruling.verdict != "deny":
+            return question_in(call.id, call.arguments) or _RUN
+        return ruling
 
     def approval(self, call_id: str) -> ApprovalRequested:
         call = self._calls[call_id]
@@ -203,13 +226,18 @@ class Toolbox:
                 call.is_screened = True
                 if screened.ruling or screened.input is not None:
                     rulings.append(screened)
-            if call.tool.replaces and self._permission != "read_only":
+            await self._study(call)
+            if call.tool.replaces and self._may_run(call):
                 context = CallContext(self._workspace, call.id, lambda _: None)
                 try:
                     call.replaces = await call.tool.replaces(context, **call.arguments.values)
                 except Exception as error:
                     self._calls[call.id] = _unusable(_explained(call.tool, error))
         return rulings
+
+    def _may_run(self, call: ValidCall) -> bool:
+        judge, found = self._workspace.judge, self._findings.get(call.id)
+        return not judge or judge.ruling(call.tool.name, True, found, ()).verdict in ("run", "ask")
 
     async def _through_hooks(
         self, request: ToolRequested, call: ValidCall | Unusable, context: CallContext
@@ -240,8 +268,10 @@ class Toolbox:
         return bounded(result)
 
 
-def offered(tools: Mapping[str, Tool], permission: Permission) -> list[Tool]:
-    return [t for t in tools.values() if not (t.needs_approval and permission == "read_only")]
+def offered(tools: Mapping[str, Tool], permission: Permission, judge: Judge | None) -> list[Tool]:
+    if permission != "read_only":
+        return list(tools.values())
+    return [t for t in tools.values() if not t.needs_approval or (judge and judge.opens(t.name))]
 
 
 def _explained(tool: Tool, error: BaseException) -> str:

@@ -36,7 +36,6 @@ class Conversation:
         self.changed: Callable[[], None] = lambda: None
         self._view = View()
         self._fork_point = 0
-        self._always: set[str] = set()
         self._answered: set[str] = set()  # but still pending in the latest status
         self._jobs: set[asyncio.Task[None]] = set()
 
@@ -120,13 +119,13 @@ class Conversation:
             self.transcript.note("That message is already in the queue.")
 
     def answer(self, call: PendingApproval, text: str) -> None:
-        approved, feedback = read_answer(text, call, self._always)
+        approved, feedback, always = read_answer(text, call)
         try:
             checked_text("feedback", feedback or "")
         except CallboardError as error:  # the approval stays open
             self.transcript.error(error.message)
         else:
-            self._resolve(call, approved, feedback)
+            self._resolve(call, approved, feedback, always)
         self._update(self.status)
 
     def _take(self, event: Event) -> None:
@@ -142,11 +141,8 @@ class Conversation:
             self.busy_since = time.monotonic()
         self.status = status
         self._answered &= {call.tool_use_id for call in status.pending_approvals}
-        for call in status.pending_approvals:
-            if call.tool_name in self._always and call.tool_use_id not in self._answered:
-                self._resolve(call, True, None)
         self.changed()
 
-    def _resolve(self, call: PendingApproval, approved: bool, feedback: str | None) -> None:
+    def _resolve(self, call: PendingApproval, approved: bool, feedback: str | None, always: bool) -> None:
         self._answered.add(call.tool_use_id)
-        self.start(self.session.resolve_approval(call.tool_use_id, approved, feedback=feedback))
+        self.start(self.session.resolve_approval(call.tool_use_id, approved, feedback=feedback, always=always))

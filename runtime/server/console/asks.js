@@ -6,20 +6,23 @@ import { action, h, keyed } from "./dom.js";
 const until = (deadline) => deadline && h("span.muted", `until ${new Date(deadline * 1000).toLocaleTimeString()}`);
 
 export function asks(api) {
-  function approval({ tool_use_id, tool_name, input, deadline, reason, replaces }) {
+  function approval({ tool_use_id, tool_name, input, deadline, reason, replaces, suggested_rules }) {
     // The model gets a reason only with a denial, so an approval must not seem to carry one.
-    const oninput = () => (approve.disabled = feedback.value !== "");
+    const oninput = () => (approve.disabled = forGood.disabled = feedback.value !== "");
     const feedback = h("input", { placeholder: "Why deny?", "aria-label": "Reason to deny", oninput });
-    const resolve = (approved) =>
-      action(() => api("POST", `approvals/${encodeURIComponent(tool_use_id)}`, { approved, feedback: feedback.value || null }));
+    const resolve = (approved, always = false) =>
+      action(() => api("POST", `approvals/${encodeURIComponent(tool_use_id)}`, { approved, always, feedback: feedback.value || null }));
     const approve = h("button.primary", { type: "button", onclick: resolve(true) }, "Approve");
+    const forGood = h("button", { type: "button", onclick: resolve(true, true) }, "Always");
+    const hasRules = suggested_rules.length > 0 || null;
     return h(
       "section.ask",
       { "aria-label": "Approval" },
       h("h2", "Allow ", h("code", tool_name), "? ", until(deadline)),
       reason && h("p", reason),
       h("div.body", callInput(tool_name, input, replaces)),
-      h("form.actions", { onsubmit: resolve(false) }, feedback, h("button", "Deny"), approve),
+      hasRules && h("p.muted", "Always allows, in this session: ", h("code", suggested_rules.join(", "))),
+      h("form.actions", { onsubmit: resolve(false) }, feedback, h("button", "Deny"), hasRules && forGood, approve),
     );
   }
 

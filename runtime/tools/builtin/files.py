@@ -117,7 +117,9 @@ class FileTools:
     ) -> str:
         def run(top: Path) -> str:
             hidden = Bounds(context.workspace, self._allowed, reading=True).hidden
-            return find(Walk(context.workspace.work_dir, hidden), top, pattern)
+            judge = context.workspace.judge
+            is_denied = judge.hidden_from(find.__name__, top) if judge else None
+            return find(Walk(context.workspace.work_dir, hidden, is_denied), top, pattern)
 
         return await self._run_on_path(context, name, run, reading=True)
 

@@ -31,7 +31,8 @@ OnSkip = Callable[[Path, str, str], object]
 class Walk:
     """It raises TimeoutError once its time is up."""
 
-    def __init__(self, work_dir: Path, hidden: Collection[Path]) -> None:
+    def __init__(self, work_dir: Path, hidden: Collection[Path], is_denied: Callable[[Path], bool] | None = None) -> None:
+        self._is_denied = is_denied
         self._work_dir, self._hidden = work_dir, hidden
         self._deadline = time.monotonic() + TIME_LIMIT
 
@@ -81,7 +82,7 @@ class Walk:
     def _why_skipped(self, path: Path, slash: str, rules: _RuleFiles) -> str | None:
         if path.name == ".git":
             return GIT
-        if path in self._hidden:
+        if path in self._hidden or (self._is_denied and self._is_denied(path)):
             return HIDDEN
         return IGNORED if self._ignored(path, slash, rules) else None
 
