@@ -22,12 +22,17 @@ _NO_TERMINAL = "There is no terminal to ask on."
 class Approver:
     """Asks about one call at a time, while the others go on."""
 
-    def __init__(self, session: Session, screen: Screen, *, is_app: bool = False) -> None:
+    def __init__(
+        self, session: Session, screen: Screen, *, is_app: bool = False, is_shared: bool = False
+    ) -> None:
         self.pending: asyncio.Queue[PendingApproval | PendingQuestion] = asyncio.Queue()
         self.refused_unasked = False
+        self.deciding: str | None = None  # the call that the user is being asked about
+        self.settled: set[str] = set()  # calls that need no answer any more
         self._session = session
         self._screen = screen
         how = "change the app's permission" if is_app else "pass --permission allow"
+        how = "prompt the session in the console" if is_shared else how
         self._why_refused = f"{_NO_TERMINAL} To allow such calls, {how}."
 
     async def serve(self) -> None:
@@ -36,10 +41,11 @@ class Approver:
             if isinstance(call, PendingQuestion):
                 await self._reply_to(call)
                 continue
-            waiting = (await self._session.status()).pending_approvals
-            if all(each.tool_use_id != call.tool_use_id for each in waiting):
-                continue  # as when an "always" has allowed it meanwhile
+            if call.tool_use_id in self.settled:
+                continue
+            self.deciding = call.tool_use_id
             approved, feedback, always = await self._decide(call)
+            self.deciding = None
             with suppress(CallboardError):  # the turn was interrupted meanwhile
                 await self._session.resolve_approval(call.tool_use_id, approved, feedback=feedback, always=always)
 
