@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
 
+from attrs import asdict
 from cyclopts import App, CycloptsError, Parameter
 from cyclopts.types import ExistingFile
 
@@ -46,6 +47,7 @@ from callboard.cli.opening import (
     store_of_run,
 )
 from callboard.cli.output_schema import read_schema
+from callboard.cli.rule_flags import NO_FLAGS, RuleFlags
 from callboard.cli.run import run_task
 from callboard.cli.screen import Screen, discard_stdout
 from callboard.messages.errors import invalid_argument
@@ -70,6 +72,7 @@ def chat(
     session: SessionId = None,
     continue_: Annotated[bool, Parameter(name=("--continue", "-c"))] = False,
     permission: PermissionFlag = None,
+    rules: RuleFlags = NO_FLAGS,
     sandbox: Sandbox = False,
     sandbox_network: SandboxNetwork = False,
     home: Home = None,
@@ -81,6 +84,7 @@ def chat(
     Args:
         continue_: Go on with the session that was last used in the work folder.
     """
+    check_flags(app, agent, **asdict(rules))
     check_flags(
         app,
         agent,
@@ -108,6 +112,7 @@ def chat(
                 model=model,
                 work_dir=work_dir,
                 permission=permission,
+                rules=rules.rules(),
                 app=app,
                 agent=agent,
             )
@@ -126,6 +131,7 @@ def run(
     work_dir: WorkDir = None,
     session: SessionId = None,
     permission: PermissionFlag = None,
+    rules: RuleFlags = NO_FLAGS,
     sandbox: Sandbox = False,
     sandbox_network: SandboxNetwork = False,
     image: list[ExistingFile] | None = None,
@@ -150,6 +156,7 @@ def run(
     """
     budgets.check()
     check_flags(app, agent, store=store)
+    check_flags(app, agent, **asdict(rules))
     check_flags(
         app,
         agent,
@@ -163,6 +170,7 @@ def run(
         model=model,
         work_dir=work_dir,
         permission=permission,
+        rules=rules.rules(),
         app=app,
         agent=agent,
         instructions=instructions and exact_text(instructions, "--instructions"),
@@ -191,12 +199,13 @@ def acp(
     *,
     model: ConfiguredModel = None,
     permission: PermissionFlag = None,
+    rules: RuleFlags = NO_FLAGS,
     sandbox: Sandbox = False,
     sandbox_network: SandboxNetwork = False,
     home: Home = None,
 ) -> None:
     """Be an editor's agent, by the Agent Client Protocol on standard input and output."""
-    asyncio.run(serve_editor(home, launcher_for(sandbox, sandbox_network), model, permission))
+    asyncio.run(serve_editor(home, launcher_for(sandbox, sandbox_network), model, permission, rules.rules()))
 
 
 app.command(server_commands.serve)

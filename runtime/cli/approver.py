@@ -66,8 +66,6 @@ class Approver:
     async def _decide(self, call: PendingApproval) -> tuple[bool, str | None, bool]:
         if os.isatty(_STDIN) and os.isatty(_STDERR):
             with self._screen.asking(call), suppress(OSError, termios.error):  # it has hung up
-                if call.suggested_rules:
-                    self._screen.note(what_always_allows(call))
                 always = "[a]lways, " if call.suggested_rules else ""
                 prompt = f"Allow? [y]es, {always}[N]o, or say what to do: "
                 return read_answer(await self._answer(prompt), call)
@@ -84,10 +82,6 @@ class Approver:
                 return exact_text(await _read(), "The answer")
             except CallboardError as error:
                 self._screen.error(error)
-
-
-def what_always_allows(call: PendingApproval) -> str:
-    return f"Always allows, in this session: {', '.join(call.suggested_rules)}"
 
 
 def read_answer(answer: str, call: PendingApproval) -> tuple[bool, str | None, bool]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attrs import asdict, evolve, frozen
 
-from callboard import CallboardError, Harness, Overrides, Session, coding_tools
+from callboard import CallboardError, Harness, Overrides, Rules, Session, coding_tools
 from callboard.actors.ports import LogStore
 from callboard.api.harness import host_of
 from callboard.api.session import opened
@@ -18,6 +18,7 @@ from callboard.cli.apps import load_app
 from callboard.cli.budgets import BudgetFlags
 from callboard.cli.listings import how_to_configure
 from callboard.cli.migrate import STORE_VARIABLE, store_for
+from callboard.cli.rule_flags import for_stored
 from callboard.cli.screen import Screen
 from callboard.messages.errors import how_to_install, invalid_argument
 from callboard.messages.events import SessionCreated
@@ -57,6 +58,7 @@ class Wanted:
     model: str | None = None
     work_dir: Path | None = None
     permission: Permission | None = None
+    rules: Rules | None = None
     app: str | None = None
     agent: str | None = None
     instructions: str | None = None
@@ -84,7 +86,7 @@ async def open_harness(
 
 
 async def serve_editor(
-    home: Path | None, launcher: Launcher | None, model: str | None, permission: Permission | None
+    home: Path | None, launcher: Launcher | None, model: str | None, permission: Permission | None, rules: Rules | None
 ) -> None:
     try:
         from callboard.acp.stdio import serve
@@ -94,7 +96,7 @@ async def serve_editor(
 
     async def configure(session_id: str, metadata: object) -> Overrides:
         await _share_environment(harness)
-        return {"permission": permission}
+        return {"permission": permission, "rules": rules}
 
     harness = Harness(
         home_dir=home,
@@ -147,6 +149,9 @@ async def open_session(harness: Harness, screen: Screen, wanted: Wanted) -> Sess
         existing_folder(wanted.work_dir)
     if not wanted.app:
         await _share_environment(harness)
+    if wanted.id and wanted.rules and not is_new:
+        logged = (await session_state_of(host.store, wanted.id)).settings
+        wanted = evolve(wanted, rules=for_stored(wanted.rules, logged))
     present = config.settings
     turn_budget, session_budget = present.turn_budget, present.session_budget
     if wanted.id and not is_new and wanted.may_share:
@@ -174,6 +179,7 @@ async def open_session(harness: Harness, screen: Screen, wanted: Wanted) -> Sess
         work_dir=wanted.work_dir,
         model=model,
         permission=wanted.permission,
+        rules=wanted.rules,
         instructions=wanted.instructions,
         **budgets,
     )
@@ -192,11 +198,14 @@ async def _join(
     """The process that has the session runs it, so no flag may differ from what that has."""
     assert wanted.id
     given = asdict(wanted, recurse=False)
-    for name in ("id", "app", "budgets", "may_share"):
+    for name in ("id", "app", "budgets", "may_share", "rules"):
         del given[name]
     given["work_dir"] = wanted.work_dir and str(existing_folder(wanted.work_dir))
     given["model"] = wanted.model and ",".join(map(str, members(wanted.model)))
     differing = [k for k, value in given.items() if value and value != getattr(logged, k, None)]
+    if wanted.rules:
+        theirs = logged.chosen.get("rules", {})
+        differing += (k for k, v in asdict(wanted.rules).items() if {*v} != {*theirs.get(k, ())})
     for name, value in asdict(wanted.budgets).items():
         if BudgetFlags(**{name: value}).changes(logged.turn_budget, logged.session_budget):
             differing.append(name)

@@ -57,7 +57,10 @@ def preview(call: PendingApproval) -> Text:
     for name, value in arguments.items():
         shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         lines.append(styled(f"  {name}: {shown}"))
-    return Text("\n").join([*lines, *changes])
+    lines += changes
+    if call.suggested_rules:
+        lines.append(styled(f"  Always allows: {', '.join(call.suggested_rules)}", "dim"))
+    return Text("\n").join(lines)
 
 
 def take_diff(name: str, arguments: dict[str, object], replaces: str | None = None) -> list[Text]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
+from attrs import asdict
 from cyclopts import Parameter
 from cyclopts.types import ExistingDirectory
 
@@ -24,6 +25,7 @@ from callboard.cli.opening import (
     chosen_model,
     launcher_for,
 )
+from callboard.cli.rule_flags import NO_FLAGS, RuleFlags
 from callboard.messages.values import Permission
 
 
@@ -38,6 +40,7 @@ async def serve(
     work_root: list[ExistingDirectory] | None = None,
     model: ConfiguredModel = None,
     permission: Permission | None = None,
+    rules: RuleFlags = NO_FLAGS,
     sandbox: Sandbox = False,
     sandbox_network: SandboxNetwork = False,
     approval_timeout: float | None = None,
@@ -80,7 +83,7 @@ async def serve(
         log_level: With debug, each request is logged.
         no_link: Do not print the link. On a terminal, it holds the token.
     """
-    check_flags(app, agent, home=home, store=store, lease=lease, model=model)
+    check_flags(app, agent, home=home, store=store, lease=lease, model=model, **asdict(rules))
     check_flags(app, agent, permission=permission, sandbox=sandbox, sandbox_network=sandbox_network)
     check_flags(app, agent, approval_timeout=approval_timeout, question_timeout=question_timeout)
     check_flags(
@@ -97,6 +100,7 @@ async def serve(
             model=chosen_model(model),
             tools=[*coding_tools(), ask_user],
             permission=permission,
+            rules=rules.rules(),
             launcher=launcher_for(sandbox, sandbox_network),
             store=store_for(store, adopt=True, **_given(lease=lease)),
             auto_name=True,

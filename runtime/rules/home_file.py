@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,7 @@ from attrs import fields_dict, frozen
 from callboard.messages.errors import CallboardError
 from callboard.providers.config import json_file
 from callboard.rules.rule import Rules
-
-logger = logging.getLogger("callboard")
+from callboard.rules.spelling import warn_once
 
 
 @frozen
@@ -24,7 +22,7 @@ class HomeRules:
         if not self.rules.allow:
             return self.rules
         if any(place.is_relative_to(work_dir) for place in self.places):
-            logger.warning("%s allows nothing, as it is in the work folder", self.places[0])
+            warn_once(f"{self.places[0]} allows nothing in {work_dir}, since it is in that folder.")
         elif not for_tenant:
             return self.rules
         return Rules(ask=self.rules.ask, deny=self.rules.deny)

@@ -19,7 +19,12 @@ from callboard.rules.rule import COMMAND, SUBJECTS, Rule, parsed
 _INPUT = "input_command"
 _WRITING = ("edit", "write")
 # A deny or ask rule for a path also binds the other tools that do the same to a file.
-_BOUND_BY = {"grep": ("grep", "read"), "glob": ("glob", "read"), **dict.fromkeys(_WRITING, _WRITING)}
+_BOUND_BY = {
+    "grep": ("grep", "read"),
+    "glob": ("glob", "read"),
+    "edit": (*_WRITING, "read"),  # one that misses shows the text that came near
+    "write": _WRITING,
+}
 _MAX_OFFERED = 5  # rules, by one "always"
 
 

@@ -24,9 +24,9 @@ def forms(folder: Path, name: str) -> tuple[str, str]:
 def allows(rule: Rule, real: str, work_dir: Path) -> bool:
     """No wildcard reaches into .git, whose config and hooks decide what git runs."""
     pattern = rule.pattern or ""
-    if ".git" in real.lower().removeprefix(str(work_dir).lower()).split("/"):
-        if ".git" not in pattern.split("/"):
-            return False
+    steps = real.removeprefix(str(work_dir)).lower().split("/")
+    if ".git" in steps and ".git" not in pattern.split("/"):
+        return False
     whole = _whole(pattern + "**" if pattern.endswith("/") else pattern, work_dir)
     return _matches(whole, real)
 

@@ -95,10 +95,10 @@ def _operands(name: str, rest: Words) -> Iterator[Words]:
         is_short = re.fullmatch(r"-[a-zA-Z0-9]+", word)
         valued = [n for n, letter in enumerate(word) if letter in _WRAPPERS[name]]
         at += 2 if is_short and valued[:1] == [len(word) - 1] else 1
-        if re.fullmatch(r"--[\w-]+", word) and not (rest[at:] or UNKNOWN)[0] is None:
-            if not str(rest[at]).startswith("-"):  # the next word may or may not be its value
-                yield rest[at + skipped :]
-                at += 1
+        following = rest[at] if at < len(rest) else None
+        if re.fullmatch(r"--[\w-]+", word) and following and not following.startswith("-"):
+            yield rest[at + skipped :]  # that word may or may not be the option's value
+            at += 1
     if name in ("sudo", "doas") and at >= len(rest):
         yield UNKNOWN  # it may start a shell
     yield rest[at + skipped :]

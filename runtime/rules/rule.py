@@ -95,6 +95,6 @@ def _parsed(text: str) -> Rule:
     words = shlex.split(pattern)
     if re.match(r"\w+=", words[0]):
         raise ValueError("a pattern begins with a program, not with a variable")
-    if words[-1].endswith(":*") and len(words) == 1:
+    if words[-1].endswith(":*") and len(words) <= 2:
         raise ValueError("put a space before the *, not a colon")
     return Rule(text, tool, pattern, tuple(words))

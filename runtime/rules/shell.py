@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
 MAX_COMMAND_CHARS = 100_000
+_MAX_PARTS = 1_000
 _MAX_DEPTH = 8  # of commands that run commands
 _JOINING = {"program", "list", "pipeline", "redirected_statement"}
 _OPERATORS = {"&&", "||", ";", "|"}
@@ -130,11 +131,14 @@ def _add_script(reach: Reach, line: str, depth: int) -> None:
 
 
 def _add_command(reach: Reach, words: Words, depth: int) -> None:
-    if depth > _MAX_DEPTH or (words and words[0] is None):
+    if depth > _MAX_DEPTH or len(reach.commands) > _MAX_PARTS or (words and words[0] is None):
         reach.is_whole = False
     elif words:
         reach.commands.append(words)
         for inner in programs.run_by(words):
+            if len(reach.commands) > _MAX_PARTS:
+                reach.is_whole = False
+                break
             if isinstance(inner, str):
                 _add_script(reach, inner, depth + 1)
             else:

@@ -34,7 +34,7 @@ def check(
         text = f"The rule {rule.text} names no tool of this session."
         if near or rule.text in (*own.deny, *own.ask, *own.allow):
             raise invalid_argument(f"{text} Did you mean {near[0]}?" if near else text)
-        _warn_once(text)
+        warn_once(text)
 
 
 def _may_be_of(server: str, name: str) -> bool:
@@ -46,5 +46,5 @@ def _may_be_of(server: str, name: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
     logger.warning("%s", text)

@@ -258,7 +258,7 @@ def chosen_after(before: JsonObject, given: Mapping[str, Any]) -> JsonObject:
     if (rules := chosen.pop("rules", None)) is not None:
         before.pop("rules", None)
     if rules:
-        chosen["rules"] = plain(asdict(rules))
+        chosen["rules"] = {kind: list(each) for kind, each in asdict(rules).items()}
         if rules.allow and chosen.get("permission") == "read_only":
             chosen[READ_ONLY_ALLOW] = list(rules.allow)
     return {**before, **chosen}

@@ -117,8 +117,10 @@ class Display:
         return HSplit(rows)
 
     def _question(self) -> str:
-        name = one_line(self._editor.approval.tool_name, 40) if self._editor.approval else ""
-        return f"Allow {name}? [y]es, [a]lways, [n]o, or say what to do: "
+        call = self._editor.approval
+        name = one_line(call.tool_name, 40) if call else ""
+        always = "[a]lways, " if call and call.suggested_rules else ""
+        return f"Allow {name}? [y]es, {always}[n]o, or say what to do: "
 
     def _begin_frame(self, app: Application[None]) -> None:
         chat, editor = self._chat, self._editor
