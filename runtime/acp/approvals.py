@@ -64,9 +64,14 @@ class EditorApprovals:
             if choice is None:
                 await self._cancel_turn()
             else:
-                key, always = request.tool_use_id, choice == _ALWAYS and bool(request.suggested_rules)
+                key, always = (
+                    request.tool_use_id,
+                    choice == _ALWAYS and bool(request.suggested_rules),
+                )
                 approved = always or choice == _ALLOW.option_id
-                await self._session.resolve_approval(key, approved, feedback=feedback, always=always)
+                await self._session.resolve_approval(
+                    key, approved, feedback=feedback, always=always
+                )
 
     async def _decide(self, request: PendingApproval) -> str | None:
         """Return the option that the user picks, or None if they cancel the turn."""

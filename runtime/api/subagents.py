@@ -71,7 +71,13 @@ def subagent(
     made.companions = _companions() if background else ()
     made.agent = None if agent is None else checked_agent("agent", agent)
     made.child_settings = checked(
-        {"instructions": instructions, "model": model, "tools": tools, "permission": permission, "rules": rules}
+        {
+            "instructions": instructions,
+            "model": model,
+            "tools": tools,
+            "permission": permission,
+            "rules": rules,
+        }
     )
     return made
 

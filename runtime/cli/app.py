@@ -205,7 +205,9 @@ def acp(
     home: Home = None,
 ) -> None:
     """Be an editor's agent, by the Agent Client Protocol on standard input and output."""
-    asyncio.run(serve_editor(home, launcher_for(sandbox, sandbox_network), model, permission, rules.rules()))
+    asyncio.run(
+        serve_editor(home, launcher_for(sandbox, sandbox_network), model, permission, rules.rules())
+    )
 
 
 app.command(server_commands.serve)

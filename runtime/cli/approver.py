@@ -47,7 +47,9 @@ class Approver:
             approved, feedback, always = await self._decide(call)
             self.deciding = None
             with suppress(CallboardError):  # the turn was interrupted meanwhile
-                await self._session.resolve_approval(call.tool_use_id, approved, feedback=feedback, always=always)
+                await self._session.resolve_approval(
+                    call.tool_use_id, approved, feedback=feedback, always=always
+                )
 
     async def _reply_to(self, asked: PendingQuestion) -> None:
         """The screen has shown the question. With no answer, its asker goes on without one."""

@@ -86,7 +86,11 @@ async def open_harness(
 
 
 async def serve_editor(
-    home: Path | None, launcher: Launcher | None, model: str | None, permission: Permission | None, rules: Rules | None
+    home: Path | None,
+    launcher: Launcher | None,
+    model: str | None,
+    permission: Permission | None,
+    rules: Rules | None,
 ) -> None:
     try:
         from callboard.acp.stdio import serve

@@ -37,7 +37,9 @@ LOCK_TRIES, LOCK_PAUSE = 10, 0.005  # for a log whose owner is just coming or go
 async def create(config: SessionConfig, metadata: JsonObject, history: History | None) -> Loaded:
     host, stored = config.host, StoredSession(config, Purpose.USE)
     config = await _first_settings(stored.config, metadata)
-    await host.mcp.wanted(config.settings.mcp_servers)  # these three, so that a mistake leaves no log
+    await host.mcp.wanted(
+        config.settings.mcp_servers
+    )  # these three, so that a mistake leaves no log
     await config.read_rules(is_new=True)
     guidance = await config.read_guidance()
     created = evolve(

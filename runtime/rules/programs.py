@@ -9,13 +9,27 @@ from posixpath import basename
 Words = tuple[str | None, ...]  # None stands for words that are known only when the command runs
 UNKNOWN: Words = (None,)
 
+_MAX_WORDS = 200  # that are searched for a command within a command
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "su"}
 # Each runs its first operand. The letters are its options that take a value.
 _WRAPPERS = {
     **dict.fromkeys(("builtin", "busybox", "command", "coproc", "nohup", "setsid"), ""),
-    **{"sudo": "CDghpRrTtUu", "doas": "Cu", "env": "aCu", "exec": "a", "time": "fo"},
-    **{"nice": "n", "ionice": "cn", "stdbuf": "eio", "timeout": "ks", "xargs": "adEILnPs"},
-    **{"watch": "n", "flock": "Ew", "chroot": "", "taskset": "", "chrt": "", "strace": "eops"},
+    "sudo": "CDghpRrTtUu",
+    "doas": "Cu",
+    "env": "aCu",
+    "exec": "a",
+    "time": "fo",
+    "nice": "n",
+    "ionice": "cn",
+    "stdbuf": "eio",
+    "timeout": "ks",
+    "xargs": "adEILnPs",
+    "watch": "n",
+    "flock": "Ew",
+    "chroot": "",
+    "taskset": "",
+    "chrt": "",
+    "strace": "eops",
 }
 _AFTER_AN_OPERAND = {"timeout", "flock", "chroot", "taskset", "chrt"}
 _KEYWORDS = {"!", "{", "if", "then", "elif", "else", "while", "until", "do"}
@@ -54,6 +68,9 @@ def changes_the_shell(words: Sequence[str]) -> bool:
 def run_by(words: Words) -> Iterator[Words | str]:
     """The commands that this one runs in turn. A string is a script."""
     name, rest = name_of(words[0] or ""), words[1:]
+    if len(rest) > _MAX_WORDS and (name in _WRAPPERS or name == "find"):
+        rest = rest[:_MAX_WORDS]
+        yield UNKNOWN
     if name in _SHELLS:
         yield from _run_by_shell(rest)
     elif name in ("eval", "trap", "alias"):

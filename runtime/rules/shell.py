@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
 MAX_COMMAND_CHARS = 100_000
-_MAX_PARTS = 1_000
+_MAX_PARTS = 500
 _MAX_DEPTH = 8  # of commands that run commands
 _JOINING = {"program", "list", "pipeline", "redirected_statement"}
 _OPERATORS = {"&&", "||", ";", "|"}
@@ -77,7 +77,9 @@ def plain_commands(line: str) -> list[tuple[str, ...]] | None:
             found[-1] += shlex.split(text)
         else:
             return None
-    if source[end:].strip(b" \t\n") or any(map(programs.changes_the_shell, found)):
+    if source[end:].strip(b" \t\n") or len(found) > _MAX_PARTS:
+        return None
+    if any(map(programs.changes_the_shell, found)):
         return None
     return [tuple(words) for words in found] or None
 

@@ -18,7 +18,11 @@ class Approvals:
         self, session: Session, tool_use_id: str, answer: requests.ResolveApproval
     ) -> None:
         await session.resolve_approval(
-            tool_use_id, answer.approved, feedback=answer.feedback, by=answer.by, always=answer.always
+            tool_use_id,
+            answer.approved,
+            feedback=answer.feedback,
+            by=answer.by,
+            always=answer.always,
         )
         verdict = "approved" if answer.approved else "refused"
         self._log.info("A client %s call %s of session %s", verdict, tool_use_id, session.id)

@@ -253,8 +253,9 @@ def chosen_after(before: JsonObject, given: Mapping[str, Any]) -> JsonObject:
         chosen["limits"] = plain(dict(sorted(asdict(limits).items() - asdict(Limits()).items())))
     if given_settings := chosen.get("model_settings"):
         chosen["model_settings"] = asdict(given_settings)
+    before = dict(before)
     if chosen.keys() & {"rules", "permission"}:
-        before = {name: value for name, value in before.items() if name != READ_ONLY_ALLOW}
+        before.pop(READ_ONLY_ALLOW, None)
     if (rules := chosen.pop("rules", None)) is not None:
         before.pop("rules", None)
     if rules:

@@ -109,7 +109,9 @@ class Toolbox:
         """Only external calls meet this load's hooks here. Any other does so when it runs."""
         hooks = self._hooks if self._hooks and self._hooks.has("before_tool") else None
         judge, tools = self._workspace.judge, self._tools
-        external = [r for r in requests if hooks and isinstance(tools.get(r.tool_name), ExternalTool)]
+        external = [
+            r for r in requests if hooks and isinstance(tools.get(r.tool_name), ExternalTool)
+        ]
         studied = [r for r in requests if judge and judge.must_study(r.tool_name, True)]
         return self._screen_again(external, studied) if external or studied else None
 

@@ -143,6 +143,12 @@ class Conversation:
         self._answered &= {call.tool_use_id for call in status.pending_approvals}
         self.changed()
 
-    def _resolve(self, call: PendingApproval, approved: bool, feedback: str | None, always: bool) -> None:
+    def _resolve(
+        self, call: PendingApproval, approved: bool, feedback: str | None, always: bool
+    ) -> None:
         self._answered.add(call.tool_use_id)
-        self.start(self.session.resolve_approval(call.tool_use_id, approved, feedback=feedback, always=always))
+        self.start(
+            self.session.resolve_approval(
+                call.tool_use_id, approved, feedback=feedback, always=always
+            )
+        )

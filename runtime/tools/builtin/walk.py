@@ -31,7 +31,12 @@ OnSkip = Callable[[Path, str, str], object]
 class Walk:
     """It raises TimeoutError once its time is up."""
 
-    def __init__(self, work_dir: Path, hidden: Collection[Path], is_denied: Callable[[Path], bool] | None = None) -> None:
+    def __init__(
+        self,
+        work_dir: Path,
+        hidden: Collection[Path],
+        is_denied: Callable[[Path], bool] | None = None,
+    ) -> None:
         self._is_denied = is_denied
         self._work_dir, self._hidden = work_dir, hidden
         self._deadline = time.monotonic() + TIME_LIMIT

@@ -89,7 +89,9 @@ def test_a_path_is_judged_by_where_it_leads(work):
     (work / "src/out").symlink_to(work / "docs")
     (work / "src/key").symlink_to(work / ".env")
     (work / "vault").symlink_to(work / "real")
-    rules = Rules(["edit(src/**)", "edit(*.md)"], ["edit(src/[id].py)"], ["write(.env)", "edit(vault)"])
+    rules = Rules(
+        ["edit(src/**)", "edit(*.md)"], ["edit(src/[id].py)"], ["write(.env)", "edit(vault)"]
+    )
     table = {
         "run": ["src/a", "./src/b/.c", f"{work}/src/a", "docs/../src/a", "a.md", "src/i.py"],
         "ask": ["src/../a", "src/out/a", "srcs/a", "docs/a.md", "src/.git/config", "src/[id].py"],

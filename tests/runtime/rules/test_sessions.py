@@ -41,7 +41,9 @@ async def fate(harness, session):
 
 
 async def pending(harness, count=1):
-    return payloads(await logged(harness, "s", "approval.requested", count), "approval.requested")[-1]
+    return payloads(await logged(harness, "s", "approval.requested", count), "approval.requested")[
+        -1
+    ]
 
 
 def given(permission=None, **rules):
@@ -66,11 +68,15 @@ RAN, ASKED, REFUSED, DENIED = ("ran", ECHO), ("asked", None), ("read-only", None
         (given("read_only"), given(allow=[ECHO]), given(allow=[ECHO]), REFUSED),
     ],
 )
-async def test_levels_add_up_also_after_a_restart(host, work, of_harness, of_agent, of_session, wanted):
+async def test_levels_add_up_also_after_a_restart(
+    host, work, of_harness, of_agent, of_session, wanted
+):
     for own in (of_session, {}):
         model = ScriptedModel(sh("echo hi"), "Done.")
         harness = await host(model, tools=CODING, agents=[Agent("a", **of_agent)], **of_harness)
-        session = await harness.create_session(id="s", exist_ok=True, agent="a", work_dir=work, **own)
+        session = await harness.create_session(
+            id="s", exist_ok=True, agent="a", work_dir=work, **own
+        )
         assert await fate(harness, session) == wanted
         offered = {tool.name for tool in model.requests[0].tools}
         assert ("exec_command" in offered) == (wanted != REFUSED)
@@ -207,7 +213,11 @@ async def test_the_home_file_allows_nothing_from_inside_the_work_folder(host, ho
     harness = await host(ScriptedModel(*steps), tools=CODING, permission="ask")
     for folder, wanted in ((work, RAN), (home.parent, ASKED), (home.parent, ("denied", TOUCH))):
         assert await fate(harness, await harness.create_session(work_dir=folder)) == wanted
-    for text, why in (('{"denny": []}', "'denny' is not"), ('{"deny": "edit"}', "a list"), ("[]", "")):
+    for text, why in (
+        ('{"denny": []}', "'denny' is not"),
+        ('{"deny": "edit"}', "a list"),
+        ("[]", ""),
+    ):
         (home / "rules.json").write_text(text)
         with fails("config.invalid", f"rules.json.*{why}"):
             await harness.create_session(work_dir=work)

@@ -13,14 +13,42 @@ from callboard.rules.policy import Policy
 
 RULES = Rules(allow=["exec_command(look *)", "exec_command(vcs status *)", "exec_command(bare)"])
 STARTS = ["look"] * 4 + ["vcs status", "bare", "'look'", 'vcs "status"', "vcs", "other", "./look"]
-WORDS = ["a", "-x", "'a b'", '"a;b"', "k=v", "'$(other)'", '"a\\|b"', "a~1", "é", "''", "2", "other"]
+WORDS = [
+    "a",
+    "-x",
+    "'a b'",
+    '"a;b"',
+    "k=v",
+    "'$(other)'",
+    '"a\\|b"',
+    "a~1",
+    "é",
+    "''",
+    "2",
+    "other",
+]
 JOINS = [";", " ; ", " && ", "||", " | ", "\n", " &&\n", " 2>&1 | ", " >/dev/null; "]
 ODD = [
     *("$(other)", "`other`", '"$(other)"', '"`other`"', "<(other)", "${x:-$(other)}", "$x", "$"),
     *(">f", ">>f", "2>f", "&>f", ">&f", "<>f", ">|f", ">/dev/null", ">/dev/nullx/../f", "2>&1"),
     *("&>/dev/null", "<<E\n`other`\nE\n", "<<<a", "PATH=. ", "x=1 ", "*", "?", "{a,b}", "~", "[a]"),
     *("\\", "\\\n", "\n\\", "#", " #", "'", '"', "&", "(", ")", "{ ", "; }", "!", "\r", "\t", "\n"),
-    *("\v", "\xa0", "$'\\''", '\\"', "\\'", "other", " other ", ";", "|", "|&", "=", "-", " ", "=="),
+    *(
+        "\v",
+        "\xa0",
+        "$'\\''",
+        '\\"',
+        "\\'",
+        "other",
+        " other ",
+        ";",
+        "|",
+        "|&",
+        "=",
+        "-",
+        " ",
+        "==",
+    ),
 ]
 
 
@@ -61,7 +89,9 @@ def faults(tmp_path, program, count):
             capture_output=True,
         )
         calls = [tuple(c.split("\x1f")) for c in record.read_bytes().decode().split("\x1e")[:-1]]
-        are_allowed = (c[0] == "look" or c[:2] == ("vcs", "status") or c == ("bare",) for c in calls)
+        are_allowed = (
+            c[0] == "look" or c[:2] == ("vcs", "status") or c == ("bare",) for c in calls
+        )
         written = [path for path in work.iterdir() if path.name != "look"]
         if written:
             yield "wrote", line
@@ -73,7 +103,10 @@ def faults(tmp_path, program, count):
             path.unlink()
 
 
-@pytest.mark.parametrize(("program", "count"), [("bash", 120), ("sh", 40), pytest.param("bash", 1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("program", "count"),
+    [("bash", 120), ("sh", 40), pytest.param("bash", 1000, marks=pytest.mark.slow)],
+)
 def test_an_allowed_command_runs_only_allowed_programs_and_writes_nothing(tmp_path, program, count):
     assert list(faults(tmp_path, program, count)) == []
 
