@@ -363,4 +363,4 @@ class StopSubagent:
 class SubagentNews:
     """For the kernel to log, since it keeps the budgets and the transcript."""
 
-    event: events.SubagentSpent | events.SubagentReported
+    event: events.SubagentSpent | events.SubagentReported | events.RulesGranted

@@ -621,7 +621,15 @@ class ApprovalResolved(Payload):
     feedback: str | None = None
     by: str | None = None
     unanswered: bool = False  # nobody decided: its time ran out, or the work that asked has ended
-    always: bool = False  # the session has the request's `suggested_rules` from here on
+    always: bool = False  # a `rules.granted` goes with it
+
+
+@frozen(kw_only=True)
+class RulesGranted(Payload):
+    """An approval was answered with `always`. These allow rules hold until the agent changes."""
+
+    type = "rules.granted"
+    rules: tuple[str, ...]
 
 
 @frozen(kw_only=True)

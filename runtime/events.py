@@ -25,6 +25,7 @@ from callboard.messages.events import (
     QuestionAsked as QuestionAsked,
     RequestCompleted as RequestCompleted,
     RequestFailed as RequestFailed,
+    RulesGranted as RulesGranted,
     ScheduleCancelled as ScheduleCancelled,
     ScheduleCreated as ScheduleCreated,
     SessionAgent as SessionAgent,

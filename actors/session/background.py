@@ -26,6 +26,7 @@ from callboard.actors.state.waits import Wait, id_of, kind_of, owner_of
 from callboard.actors.turn.messages import Expire
 from callboard.messages import commands, events
 from callboard.messages.commands import Close, Recipient, Reply, SubagentNews
+from callboard.messages.errors import CallboardError
 from callboard.messages.events import Answered, Payload
 
 _ORDERS = (events.SubagentAssigned, events.SubagentStopped, events.SubagentReported)
@@ -121,6 +122,7 @@ class Background:
             reported_seq=child.reported_seq,
             spent_seq=child.spent_seq,
             is_stopped=bool(child.stopped_by),
+            granted=self._state.granted,
         )
         address = self._session.address
         work = wiring.subagent_run(
@@ -184,7 +186,15 @@ class Background:
         return bool(is_open and self._state.subagents.about(answer))
 
     def answer(self, reply: Reply[None], answer: Answered) -> None:
-        self._end(self._state.waits[id_of(answer)], answer)
+        wait = self._state.waits[id_of(answer)]
+        try:
+            grant = wait.grant(answer)
+        except CallboardError as error:
+            reply.fail(error)
+            return
+        if grant:
+            self._kernel.tell(SubagentNews(grant))
+        self._end(wait, answer)
         self._answer(reply, None)
 
     def _open(self, message: commands.OpenWait) -> None:

@@ -94,6 +94,7 @@ class Assignment:
     reported_seq: int
     spent_seq: int
     is_stopped: bool
+    granted: tuple[str, ...]  # its parent's allow rules from answers with `always`
 
 
 class SubagentRun(Protocol):

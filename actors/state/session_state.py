@@ -60,6 +60,7 @@ class SessionState:
         self._parents_prompt: str | None = None  # if it is a subagent
         self._compacting = False
         self.waits = Waits()
+        self.granted: tuple[str, ...] = ()  # allow rules, for its background subagents
         self.turn_id: str | None = None
         self._messages = 0
         self._usage = Usage()
@@ -155,6 +156,9 @@ class SessionState:
                 self.settings = evolve(self.settings, format=payload.format)
             case events.SessionAgent():
                 self.settings = self.settings.following(payload)
+                self.granted = ()
+            case events.RulesGranted():
+                self.granted += payload.rules
             case events.SessionConfigured() | events.SessionModel() | events.SessionRecovery():
                 self.settings = evolve(self.settings, **asdict(payload, recurse=False))
             case events.SessionRestricted():

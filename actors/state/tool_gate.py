@@ -13,7 +13,7 @@ from callboard.actors.state.calls import Call
 from callboard.actors.state.turn_state import TurnState
 from callboard.actors.state.waits import Wait, deadline, id_of, kind_of, owner_of
 from callboard.messages import events
-from callboard.messages.errors import CallboardError, invalid_argument
+from callboard.messages.errors import CallboardError
 from callboard.messages.events import Payload
 from callboard.messages.values import Limits
 
@@ -102,11 +102,6 @@ def wait_for(state: TurnState, answer: events.Answered) -> Wait:
     """The wait that this answers. Raises if it is not open."""
     wait_id, kind = id_of(answer), kind_of(answer)
     if (wait := state.waits.get(wait_id)) and wait.kind == kind and wait.deadline > time.time():
-        if isinstance(answer, events.ApprovalResolved) and answer.always:
-            if not answer.approved:
-                raise invalid_argument("always goes only with an approval, not with a refusal.")
-            if not state.waits.suggested_rules(wait_id):
-                raise invalid_argument("This approval suggests no rule, so it cannot be always.")
         return wait
     if owner_of(wait_id) not in state.used_call_ids and owner_of(wait_id) not in state.subagents:
         raise CallboardError(f"{kind}.not_found", f"There is no {kind} {wait_id[:80]!r}.")

@@ -120,8 +120,6 @@ class TurnState:
             self._proven = max(self._proven - cut, 0) + 1
 
     def _apply(self, payload: Payload) -> None:
-        if type(payload) is events.ApprovalResolved and payload.always:
-            self.granted += self.waits.suggested_rules(payload.tool_use_id)
         self.waits.apply(payload)
         match payload:  # here and below, the commonest come first: a resume tries them in turn
             case events.ToolRequested():
@@ -154,6 +152,8 @@ class TurnState:
                 self.seen, self._failed, self._untold = Seen(), None, []
                 count = len(self.transcript.messages)
                 self._proven = count if payload.restored else min(self._proven, count)
+            case events.RulesGranted():
+                self.granted += payload.rules
             case events.SessionAgent():
                 self.granted = ()  # they were for another agent's tools
             case events.SessionName():

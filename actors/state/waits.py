@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar, cast
 from attrs import asdict, evolve, frozen
 
 from callboard.messages import events
+from callboard.messages.errors import invalid_argument
 from callboard.messages.events import Answered, Asked, Payload
 from callboard.messages.values import PendingApproval, PendingCall, PendingQuestion
 
@@ -45,6 +46,16 @@ class Wait:
         if self.kind == "result":
             return events.ToolSubmitted(tool_use_id=self.id, failed=True, unanswered=True)
         return events.ApprovalResolved(tool_use_id=self.id, approved=False, unanswered=True)
+
+    def grant(self, answer: Answered) -> events.RulesGranted | None:
+        """What an answer with `always` adds. Raises unless this wait has rules to offer."""
+        if not (isinstance(answer, events.ApprovalResolved) and answer.always):
+            return None
+        if not answer.approved:
+            raise invalid_argument("always goes only with an approval, not with a refusal.")
+        if not (isinstance(self.asked, events.ApprovalRequested) and self.asked.suggested_rules):
+            raise invalid_argument("This approval suggests no rule, so it cannot be always.")
+        return events.RulesGranted(rules=self.asked.suggested_rules)
 
     def pending(self) -> PendingApproval | PendingQuestion | PendingCall:
         """Its entry in a status, which the caller is free to change."""
@@ -78,10 +89,6 @@ class Waits(dict[str, Wait]):
     def end_those(self, has_ended: Callable[[Wait], bool]) -> None:
         for wait in list(filter(has_ended, self.values())):
             del self[wait.id]
-
-    def suggested_rules(self, wait_id: str) -> tuple[str, ...]:
-        asked = self[wait_id].asked if wait_id in self else None
-        return asked.suggested_rules if isinstance(asked, events.ApprovalRequested) else ()
 
     def overdue(self) -> list[Wait]:
         return [wait for wait in self.values() if wait.deadline <= time.time()]

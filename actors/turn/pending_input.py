@@ -47,10 +47,15 @@ class PendingInput:
     def answer(self, message: AnswerWait) -> None:
         try:
             wait = tool_gate.wait_for(self._state, message.answer)
+            grant = wait.grant(message.answer)
         except CallboardError as error:
             message.reply.fail(error)
         else:
+            if grant:
+                self._record(grant)
             self._end(wait, message.answer)
+            if grant:  # which may allow others that wait
+                self._gate([key for key in self._state.calls if key in self._state.waits])
             self._session.tell(Acknowledge(message.reply, None))
 
     def close(self, message: CloseWait) -> None:
@@ -91,5 +96,3 @@ class PendingInput:
             self._session.tell(Acknowledge(self._askers.pop(wait.id, Nobody()), answer))
         if wait.owner in self._state.calls:
             self._gate([wait.owner])
-        if getattr(answer, "always", False):  # its rules may allow others that wait
-            self._gate([key for key in self._state.calls if key in self._state.waits])

@@ -77,7 +77,7 @@ class BackgroundRun:
         maker = await fitness.maker_of(self._config, name, given.began_under, given.in_log)
         if not (tool := maker.settings.tools.get(name)):
             raise CallboardError("tool.invalid", f"This session no longer has the tool {name}.")
-        overrides = maker.for_subagent(self._host.agents.of_subagent(tool))
+        overrides = maker.for_subagent(self._host.agents.of_subagent(tool), given.granted)
         child = SessionConfig(
             host=self._host, session_id=self._id, overrides=overrides, in_background=True
         )

@@ -98,7 +98,9 @@ class Wiring:
         assert isinstance(other, Wiring)
         mine, theirs = self.config.settings, other.config.settings
         is_as_wide = narrowest(mine.permission, theirs.permission) == theirs.permission
-        return is_as_wide and mine.for_tenant == theirs.for_tenant
+        before, now = other.config.policy(), self.config.policy()
+        has_same_rules = before == now or not (before.rules or now.rules)
+        return is_as_wide and has_same_rules and mine.for_tenant == theirs.for_tenant
 
     def starter(self) -> LocalProcesses:
         host, output_dir = self.config.host, self.config.output_dir

@@ -42,7 +42,13 @@ SAMPLES = [
     r.RefreshAuth(),
     r.Watch(types=("turn.ended", "text.delta"), metadata='{"team": "a"}'),
     r.ListSessions(
-        limit=5, before="Health", metadata='{"team": "a"}', state="idle", query="a", order="updated"
+        limit=5,
+        before="Health",
+        metadata='{"team": "a"}',
+        state="idle",
+        query="a",
+        order="updated",
+        children=False,
     ),
     r.CreateSession(
         id="new",
@@ -81,7 +87,7 @@ SAMPLES = [
     r.Retry(prompt_id="again"),
     r.ListCommands(),
     r.RunCommand(text="/name Café"),
-    r.ResolveApproval(tool_use_id="echo", approved=False, feedback="Not now.", by="ops"),
+    r.ResolveApproval(tool_use_id="echo", approved=True, feedback="Fine.", by="ops", always=True),
     r.AnswerQuestion(question_id="question", answer="That one."),
     r.ListTasks(active_only=True),
     r.ReadOutput(task_id="unknown", offset=1, limit=3),

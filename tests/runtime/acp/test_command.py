@@ -147,9 +147,9 @@ async def test_several_calls_are_asked_about_at_once_with_their_diffs(editor, mo
     write = ("write", {"file_path": "b", "content": "new\n"})
     reading, changing = (
         Say(calls=[("read", {"file_path": "b"})]),
-        [edit, write, *runs("true").calls],
+        [edit, write, *runs("sh -c 'echo $MINE$GROQ_API_KEY'").calls],
     )
-    model.script(reading, Say(calls=changing), runs("echo $MINE$GROQ_API_KEY"))
+    model.script(reading, Say(calls=changing), runs("sh -c 'echo $MINE$GROQ_API_KEY'"))
     turn = editor.prompt("go")
     asked = {(r := await editor.requests.get())[0].name: r for _ in range(3)}
     diffs = [asked[name][0].content[-1] for name in ("edit", "write")]

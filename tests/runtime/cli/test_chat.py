@@ -101,7 +101,7 @@ async def test_an_approval_shows_a_diff_and_a_draft_neither_answers_it_nor_is_lo
 ):
     (work / "f").write_text("old\n")
     change = Say(calls=[("edit", {"file_path": "f", "old_string": "old", "new_string": "new"})])
-    async with chat(change, runs("touch no"), runs("touch a"), runs("touch b"), "End") as terminal:
+    async with chat(change, runs("touch no"), runs("touch a"), runs("touch a"), "End") as terminal:
         terminal.type("go\rquickl")
         await terminal.shows("-old\n  +new", "Tab to answer")
         terminal.type("y\r")
@@ -110,11 +110,11 @@ async def test_an_approval_shows_a_diff_and_a_draft_neither_answers_it_nor_is_lo
         terminal.type("my draft\ty\r")
         await terminal.shows("cmd: touch no", "Tab to answer")
         terminal.type("\tuse another name\r")
-        await terminal.shows("cmd: touch a", "Tab to answer")
+        await terminal.shows("Always allows: exec_command(touch a)", "Tab to answer")
         assert "use another name" in last_said(server)
         terminal.type("\ta\r")
         await terminal.shows("End\n\n> my draft", IDLE)
-    assert sorted(path.name for path in work.iterdir()) == ["a", "b", "f"]
+    assert sorted(path.name for path in work.iterdir()) == ["a", "f"]
     assert (work / "f").read_text() == "new\n"
 
 

@@ -137,17 +137,26 @@ async def test_with_no_terminal_a_gated_call_is_refused_naming_the_flag(server, 
     assert not (work / "ran").exists()
 
 
+async def test_rules_come_from_flags_and_a_later_flag_drops_no_deny_rule(server, work):
+    server.script(runs("touch a"), "Done.", runs("touch b c"), runs("touch d"))
+    flags = "--allow", "exec_command(touch *)", "--session=s"
+    deny = "--deny", "exec_command(touch b *)", "--deny", "read(.env)"
+    assert (await callboard("run", "go", *flags, *deny, cwd=work)).code == 0
+    assert (await callboard("run", "go", *flags, cwd=work)).code == 0
+    assert sorted(os.listdir(work)) == ["a", "d"]
+
+
 async def test_on_a_terminal_each_gated_call_is_put_to_the_user(server, work):
     (work / "f").write_text("old\n")
     change = ("edit", {"file_path": "f", "old_string": "old", "new_string": "new"})
-    server.script(Say(calls=[change]), runs("touch no"), runs("touch a"), runs("touch b"))
+    server.script(Say(calls=[change]), runs("touch no"), runs("touch a"), runs("touch a"))
     async with on_terminal("run", "go", cwd=work) as terminal:
         for shown, answer in (("+new", "y"), ("touch no", "use another name"), ("touch a", "a")):
             await terminal.expect(shown)
             await terminal.expect("Allow?")
             terminal.type(f"{answer}\n")
         assert await terminal.child.wait() == 0
-    assert sorted(os.listdir(work)) == ["a", "b", "f"]
+    assert sorted(os.listdir(work)) == ["a", "f"]
     assert (work / "f").read_text() == "new\n"
     assert "use another name" in server.requests[2]["messages"][-1]["content"]
 

@@ -226,3 +226,17 @@ async def test_the_home_file_allows_nothing_from_inside_the_work_folder(host, ho
 def test_the_home_file_allows_nothing_to_a_tenant(home, work):
     (home / "rules.json").write_text(f'{{"allow": ["{ECHO}"], "deny": ["{TOUCH}"]}}')
     assert home_file.read(home).for_session(work, for_tenant=True) == Rules(deny=[TOUCH])
+
+
+async def test_always_for_a_background_subagent_holds_for_its_parent_and_the_next(host, work):
+    child = ScriptedModel(sh("echo a"), "Done.", sh("echo b"), "Done.")
+    start = call("subagent", prompt="Go.")
+    model = ScriptedModel(start, "Started.", sh("echo c"), start, default="Ok.")
+    tools = [*CODING, subagent(background=True, model=child)]
+    harness = await host(model, tools=tools, permission="ask")
+    session = await harness.create_session(id="s", work_dir=work)
+    await session.run("Go.")
+    await session.resolve_approval((await pending(harness)).tool_use_id, True, always=True)
+    history = await logged(harness, "s", "subagent.reported", 2)
+    assert len(payloads(history, "approval.requested")) == 1
+    assert [each.rules for each in payloads(history, "rules.granted")] == [(ECHO,)]

@@ -268,3 +268,16 @@ async def test_the_client_gives_up_on_a_server_that_stays_away(serve):
         await api.server.close()
         with fails("client.unreachable"):
             await anext(events)
+
+
+async def test_always_over_http_gives_the_session_the_suggested_rule(serve):
+    steps = (call("exec_command", cmd=f"echo {word}") for word in "ab")
+    api = await serve(*steps, "Done.", tools=coding_tools(), permission="ask")
+    async with api.client() as client:
+        session = await client.create_session()
+        async with session.stream("Go.") as feed:
+            await until(feed, "approval.requested")
+            [asked] = (await session.status()).pending_approvals
+            assert asked.suggested_rules == ("exec_command(echo *)",)
+            await session.resolve_approval(asked.tool_use_id, True, always=True)
+            assert len(payloads(await until(feed, "turn.ended"), "tool.completed")) == 2
