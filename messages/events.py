@@ -39,7 +39,7 @@ EventType = Literal[
     "output.rejected", "limit.reached", "model.text", "model.thinking",
     "model.request-completed", "model.request-failed", "tool.requested", "tool.screened",
     "tool.started", "tool.completed", "tool.cancelled", "user.interrupted",
-    "approval.requested", "approval.resolved", "question.asked", "question.answered",
+    "approval.requested", "approval.resolved", "rules.granted", "question.asked", "question.answered",
     "compaction.started", "compaction.ended", "background.started", "background.ended",
     "subagent.started", "subagent.spent", "text.delta", "thinking.delta", "tool.delta",
     "status.update", "command.output", "session.agent", "session.recovery", "session.quarantined",
