@@ -37,6 +37,7 @@ from callboard.messages.values import (
     Status,
     ToolResult,
     Usage,
+    Worktree,
 )
 from callboard.rules.rule import Rules
 from callboard.settings.agents import Agent
@@ -84,6 +85,7 @@ __all__ = [
     "ToolError",
     "ToolResult",
     "Usage",
+    "Worktree",
     "ask_user",
     "coding_tools",
     "events",

@@ -159,6 +159,12 @@ class Admitted:
             await run(tenants.make, Path(self._roots[0]))
         return await run(_confined, work_dir or ".", self._roots)
 
+    async def require_repository(self, folder: Path) -> None:
+        """A worktree holds the whole repository, so its top must be within the roots too."""
+        if self.is_tenant:  # it could mislead the host's git, or read other tenants' branches
+            raise CallboardError("auth.forbidden", "A tenant cannot ask for a worktree.")
+        await self.folder(str(await self.host.threads.run(_top_of_repository, folder)))
+
     @property
     def _roots(self) -> Sequence[StrPath]:
         if self.grant.work_roots is not None:
@@ -188,6 +194,10 @@ async def _metadata_of(host: HostPort, session_id: str) -> JsonObject:
         if error.code == "store.unavailable":  # which must not pass for another tenant's session
             raise
     return {}
+
+
+def _top_of_repository(folder: Path) -> Path:
+    return next((top for top in (folder, *folder.parents) if (top / ".git").exists()), folder)
 
 
 def _confined(work_dir: str, roots: Sequence[StrPath]) -> Path:
