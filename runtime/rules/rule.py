@@ -92,6 +92,8 @@ def _parsed(text: str) -> Rule:
         return Rule(text, tool, pattern)
     if re.search(r"[;&|<>()`$\n]", _QUOTED.sub("", pattern)):
         raise ValueError("a pattern is one program and its words, with no operator or variable")
+    if re.search(r"[^\S \t]", _QUOTED.sub("", pattern)):
+        raise ValueError("it has a no-break space or the like. Use a plain space")
     words = shlex.split(pattern)
     if re.match(r"\w+=", words[0]):
         raise ValueError("a pattern begins with a program, not with a variable")

@@ -36,6 +36,8 @@ _FIXED_WORD = re.compile(
     r"""(?:[^\s'"\\$`*?\[{]|\{\}|\\.|'[^']*'|"(?:[^"$`\\]|\\[^\n$`]|\$(?="))*+")++"""
 )
 _HARMLESS_REDIRECT = re.compile(r"[12]?>&[12]|(?:[12]?>>?|<) ?/dev/null")
+# The grammar parts a word at a continued line, and drops an escaped space that begins one.
+_MISREAD = re.compile(r"\S\\\n\S|\\[ \t]#")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -108,7 +110,7 @@ def _add_script(reach: Reach, line: str, depth: int) -> None:
         reach.is_whole = False
         return
     root = _tree(line)
-    if root.has_error or _CONTROL.search(line) or re.search(r"\S\\\n\S", line):
+    if root.has_error or _CONTROL.search(line) or _MISREAD.search(line):
         reach.is_whole = False
     found: list[list[str | None]] = []
     waiting = [root]
@@ -156,6 +158,10 @@ def _hides_a_command(node: Node) -> bool:
             return False
         seen = sum(_text(child).count("$(") for child in body.children if "sub" in child.type)
         return "`" in _text(body) or _text(body).count("$(") > seen
+    if node.type == "file_redirect":  # bash expands the word after >& twice
+        return bool(re.match(r"\d*>&.*[$`]", _text(node), re.DOTALL))
+    if node.type == "raw_string":  # and a subscript, wherever it takes this for a variable
+        return bool(re.search(r"\w\[(\$\(|`)", _text(node)))
     if node.type == "command_substitution":
         return _text(node).startswith("`") and _text(node).count("`") > 2
     if node.type in ("word", "regex", "extglob_pattern"):

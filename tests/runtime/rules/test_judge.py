@@ -69,6 +69,7 @@ def test_a_deny_rule_sees_through_wrappers_and_asks_about_what_it_cannot_see(wor
         ],
         "ask": [
             *("$x y", "r? x", "{rm,x}", "$'\\x72m' x", "git $x", "echo rm | sh", "bash", "ls 'x"),
+            *("ls >&f'$(rm x)'", "\\ #ls | rm x", "let 'a[$(rm x)]'"),
             *('sh -c "$x"', "r\\\nm x", "ls\n\\rm x", "cat <<E\n`rm x`\nE", "env -S 'rm x'"),
             *("echo ${x:-`rm x`}", "echo push | xargs git", "cat .env", "cat <a/.env", "ls >ci/x"),
         ],
@@ -125,6 +126,7 @@ def test_always_offers_only_what_is_narrow(work):
         ("edit", "a list of rules"),
         (["Bash(rm *)"], "only these tools take a pattern"),
         (["rm -rf"], "a tool's name"),
+        (["exec_command(rm\xa0*)"], "no-break space"),
         (["edit()"], "empty"),
         (["exec_command(curl * | sh)"], "no operator"),
         (["exec_command(rm 'x)"], "quotation"),
