@@ -250,10 +250,11 @@ class SessionConfig:
     def policy(self) -> Policy:
         host, settings, in_log = self.host, self.settings, self.in_log
         home, agents = host.home_rules, host.agents.by_name
+        folder = Path(settings.worktree.origin) if settings.worktree else settings.work_dir
         names = (*(in_log.bound_by if in_log else ()), settings.agent or "")
         return policy_of(
             settings,
-            home=home.for_session(settings.work_dir, settings.for_tenant) if home else NO_RULES,
+            home=home.for_session(folder, settings.for_tenant) if home else NO_RULES,
             harness=host.defaults,
             agents=[agents[name].settings if name in agents else {} for name in names],
             supplied=self.supplied,
