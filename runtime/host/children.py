@@ -28,6 +28,7 @@ async def open_child(
     overrides = {**child.overrides, "for_tenant": theirs.settings.for_tenant}
     overrides["model"] = overrides["model"] or (await parent.send(requests.GetStatus())).model
     config = evolve(child, overrides=overrides, parent=parent.id, depth=theirs.depth + 1)
+    config = evolve(config, parents_steps=theirs.steps)
     try:
         if may_create:
             return await host.create(config, parent.metadata, exist_ok=False)

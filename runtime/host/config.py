@@ -48,6 +48,7 @@ class SessionConfig:
     parent: str | None = None  # only while the call that made this subagent has it open
     in_background: bool = False  # or while its parent does, since that call has ended
     depth: int = 0
+    parents_steps: tuple[Path, str] | None = None  # the `steps` of that parent
     agent: str | None = None  # to give it
     keeps_agent: bool = False  # if it has one already
     wants_worktree: bool = False  # if it is new
@@ -75,6 +76,14 @@ class SessionConfig:
     @property
     def output_dir(self) -> Path:
         return self.host.output_dir(self.session_id)
+
+    @property
+    def steps(self) -> tuple[Path, str]:
+        """The store of its snapshots, which is its root's, and the prefix of its steps there."""
+        if self.parents_steps:
+            store, prefix = self.parents_steps
+            return store, f"{prefix}{self.session_id}/"
+        return self.host.snapshots_dir(self.session_id) / f"{self.created_at or 0:.6f}", ""
 
     @property
     def is_subagent(self) -> bool:

@@ -146,7 +146,12 @@ class Registry:
         finally:
             self.host.capacity.free_slot()
         load = partial(loader.resume, evolve(config, is_fork=True), Purpose.USE, cut)
-        return await self._open(config, load, Purpose.USE)
+        fork = await self._open(config, load, Purpose.USE)
+        if theirs.settings.snapshots:
+            from callboard.host import file_rewinds  # few sessions need it
+
+            await file_rewinds.share(theirs, fork.config)
+        return fork
 
     async def open_child(
         self, parent: OpenSession, child: SessionConfig, *, may_create: bool

@@ -17,14 +17,13 @@ from attrs import evolve, frozen
 from callboard.actors.mailbox import Address, Nobody, to_completion
 from callboard.actors.ports import ImageKey, Lease, Respond, Setup
 from callboard.actors.process.process_table import TableMessage
-from callboard.actors.session.messages import Assignment, Change, FromSubagent, Opened
+from callboard.actors.session.messages import Assignment, Change, FromSubagent, Opened, Rewinder
 from callboard.actors.state import waits
 from callboard.actors.turn import model_call
 from callboard.host import fitness, worktrees
 from callboard.host.background import BackgroundRun
 from callboard.host.config import SessionConfig
 from callboard.host.host import Host
-from callboard.host.rewinding import Rewinder
 from callboard.interface.session import HostedSession
 from callboard.mcp.asking import AskingWorkspace
 from callboard.mcp.hub import Attachment
@@ -37,6 +36,8 @@ from callboard.process.local import LocalProcesses
 from callboard.rules.judge import Judge
 from callboard.settings import logged
 from callboard.settings.settings import narrowest
+from callboard.snapshots.recorder import Recorder
+from callboard.snapshots.store import Store
 from callboard.tools.builtin.coding import default_instructions
 from callboard.tools.builtin.skill import skill_tool
 from callboard.tools.function import Tool
@@ -87,7 +88,9 @@ class Wiring:
         return self.config.settings.limits
 
     def rewinder(self) -> Rewinder:
-        return Rewinder(self.config)
+        from callboard.host import rewinding  # few sessions need it
+
+        return rewinding.Rewinder(self.config)
 
     def subagent_run(
         self, opened: Opened, assignment: Assignment, tell: Callable[[FromSubagent], None]
@@ -118,6 +121,7 @@ class Wiring:
             ask=partial(_ask, weakref.ref(opened), self.limits),
             work_dir=settings.work_dir,
             output_dir=config.output_dir,
+            recorder=self._recorder(),
             env=settings.env,
             processes=processes,
             threads=host.threads,
@@ -217,6 +221,13 @@ class Wiring:
             raise refusal
         wiring = await Wiring.of(config, self._lease, self._attachment)
         return Change(wiring, [passed, *config.changes_to(in_log)], None, False)
+
+    def _recorder(self) -> Recorder | None:
+        settings = self.config.settings
+        if not (settings.snapshots and settings.needs_folder):
+            return None
+        path, prefix = self.config.steps
+        return Recorder(Store(str(path)), settings.work_dir, prefix, self.config.host.threads)
 
     def _confinement(self) -> Confinement:
         settings, home = self.config.settings, self.config.host.home

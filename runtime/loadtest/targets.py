@@ -150,6 +150,7 @@ async def _in_process(name: str, home: Path, model: str, more: list[Tool]) -> As
         instructions="Do as you are asked, briefly.",
         permission="allow",
         agents_md=False,
+        snapshots=False,
         skills=False,
         limits=Limits(max_steps=4),  # bounds the bill for a model that keeps calling
     )

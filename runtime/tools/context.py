@@ -22,6 +22,7 @@ from callboard.messages.errors import CallboardError, ToolError
 from callboard.messages.json_safe import JsonObject, clean
 from callboard.messages.values import SeenLines
 from callboard.process.launchers import Confinement
+from callboard.snapshots.recorder import Recorder
 from callboard.threads.pools import Threads
 from callboard.tools.guidance import Guidance
 from callboard.tools.overwriting import Known
@@ -63,6 +64,7 @@ class Workspace:
     judge: Judge | None = None  # None where every call may run
     granted: Sequence[str] = ()  # by "always", for its subagents
     known: Known | None = None  # None where no model calls the tools
+    recorder: Recorder | None = None  # None where no snapshots are taken
     key_prefix: str = ""  # of idempotency keys
     lease: Lease | None = None
     session: Callable[[], HostedSession] | None = None

@@ -59,6 +59,7 @@ class Life:
             permission=self.world.permission,
             instructions="Work.",
             agents_md=False,
+            snapshots=False,
             skills=False,
             auto_name=self.world.auto_name,
             idle_timeout=self.world.idle_timeout,
