@@ -2,7 +2,7 @@
 
 import pytest
 
-from callboard import Budget, Limits, ModelSettings, Overrides, tool
+from callboard import Budget, Limits, ModelSettings, Overrides, Rules, tool
 from callboard.api.session import opened
 from callboard.sandbox import NoSandbox
 from callboard.settings.settings import RULES, Logged, checked, logged_as
@@ -21,6 +21,7 @@ class OwnLauncher(NoSandbox):
 # A value for the session, and another for the Harness. None leaves the Harness with its default.
 VALUES = {
     "permission": ("allow", "read_only"),
+    "rules": (Rules(deny=["edit"]), Rules(ask=["write"])),
     "model_settings": (ModelSettings(top_p=0.5), ModelSettings(thinking="low")),
     "limits": (Limits(max_steps=7), Limits(max_steps=8)),
     "auto_name": (False, True),
