@@ -363,4 +363,9 @@ class StopSubagent:
 class SubagentNews:
     """For the kernel to log, since it keeps the budgets and the transcript."""
 
-    event: events.SubagentSpent | events.SubagentReported | events.RulesGranted
+    event: (
+        events.SubagentSpent
+        | events.SubagentReported
+        | events.SubagentUnheard
+        | events.RulesGranted
+    )

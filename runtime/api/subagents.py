@@ -93,7 +93,9 @@ async def _wait_for(
     async def open_child() -> OpenSession:
         overrides = context.workspace.config.for_subagent(own, context.workspace.granted)
         wanted = SessionConfig(host=parent.host, session_id=child_id, overrides=overrides)
-        child = await parent.opener.open_child(parent, wanted, may_create=not started)
+        child = await parent.opener.open_child(
+            parent, wanted, may_create=not started, is_wanted=delegation.is_wanted
+        )
         if not started:
             context.report(
                 events.SubagentStarted(
@@ -102,7 +104,7 @@ async def _wait_for(
             )
         return child
 
-    delegation = Delegation(
+    delegation: Delegation = Delegation(
         open_child=open_child,
         prefix=context.call_id,
         tell=parent.address.tell,
