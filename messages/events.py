@@ -40,7 +40,8 @@ EventType = Literal[
     "output.rejected", "limit.reached", "model.text", "model.thinking",
     "model.request-completed", "model.request-failed", "tool.requested", "tool.screened",
     "tool.started", "tool.completed", "tool.cancelled", "user.interrupted",
-    "approval.requested", "approval.resolved", "question.asked", "question.answered",
+    "approval.requested", "approval.resolved", "rules.granted",
+    "question.asked", "question.answered",
     "compaction.started", "compaction.ended", "background.started", "background.ended",
     "subagent.started", "subagent.spent", "text.delta", "thinking.delta", "tool.delta",
     "status.update", "command.output", "session.agent", "session.recovery", "session.quarantined",
@@ -524,6 +525,7 @@ class ToolStarted(Payload):
     type = "tool.started"
     tool_use_id: str
     idempotent: bool = False
+    rule: str | None = None  # the one that decided
 
 
 @frozen(kw_only=True)
@@ -552,6 +554,7 @@ class ToolDeferred(Payload):
     tool_name: str
     input: JsonObject
     deadline: float | None = None
+    rule: str | None = None  # the one that decided
 
 
 @frozen(kw_only=True)
@@ -586,6 +589,7 @@ class ToolCancelled(Payload):
     tool_use_id: str
     reason: str
     model_text: str
+    rule: str | None = None  # the one that decided
 
 
 @frozen(kw_only=True)
@@ -607,6 +611,8 @@ class ApprovalRequested(Payload):
     deadline: float | None = None
     reason: str | None = None
     replaces: str | None = None
+    rule: str | None = None  # the one that decided
+    suggested_rules: tuple[str, ...] = ()  # what an answer with `always` would allow
 
 
 @frozen(kw_only=True)
@@ -619,6 +625,15 @@ class ApprovalResolved(Payload):
     feedback: str | None = None
     by: str | None = None
     unanswered: bool = False  # nobody decided: its time ran out, or the work that asked has ended
+    always: bool = False  # a `rules.granted` goes with it
+
+
+@frozen(kw_only=True)
+class RulesGranted(Payload):
+    """An approval was answered with `always`. These allow rules hold until the agent changes."""
+
+    type = "rules.granted"
+    rules: tuple[str, ...]
 
 
 @frozen(kw_only=True)

@@ -444,6 +444,7 @@ class ResolveApproval(SessionRequest[None]):
     approved: Flag
     feedback: Text | None = None
     by: Text | None = None
+    always: Flag = False
 
     def event(self) -> events.ApprovalResolved:
         return events.ApprovalResolved(**asdict(self))

@@ -39,6 +39,7 @@ from callboard.messages.values import (
     Usage,
     Worktree,
 )
+from callboard.rules.rule import Rules
 from callboard.settings.agents import Agent
 from callboard.settings.settings import Overrides
 from callboard.tools.builtin.coding import coding_tools
@@ -70,6 +71,7 @@ __all__ = [
     "QueuedMessage",
     "Receipt",
     "Rewind",
+    "Rules",
     "Schedule",
     "Session",
     "SessionInfo",

@@ -41,6 +41,7 @@ class TurnState:
         self.turn: Turn | None = None
         self.calls: dict[str, Call] = {}
         self.waits = Waits()
+        self.granted: tuple[str, ...] = ()  # the allow rules from answers with `always`
         self.used_call_ids = IdIndex()
         self.seen = Seen()
         self.compacting: CompactionReason | None = None
@@ -153,6 +154,10 @@ class TurnState:
                 self.seen, self._failed, self.untold = Seen(), None, list(payload.notes)
                 count = len(self.transcript.messages)
                 self._proven = count if payload.restored else min(self._proven, count)
+            case events.RulesGranted():
+                self.granted += payload.rules
+            case events.SessionAgent():
+                self.granted = ()  # they were for another agent's tools
             case events.SubagentUnheard():
                 self.untold.append(payload.text)
             case events.SessionName():

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
 
+from attrs import asdict
 from cyclopts import App, CycloptsError, Parameter
 from cyclopts.types import ExistingFile
 
@@ -47,6 +48,7 @@ from callboard.cli.opening import (
     store_of_run,
 )
 from callboard.cli.output_schema import read_schema
+from callboard.cli.rule_flags import NO_FLAGS, RuleFlags
 from callboard.cli.run import run_task
 from callboard.cli.screen import Screen, discard_stdout
 from callboard.messages.errors import invalid_argument
@@ -72,6 +74,7 @@ def chat(
     session: SessionId = None,
     continue_: Annotated[bool, Parameter(name=("--continue", "-c"))] = False,
     permission: PermissionFlag = None,
+    rules: RuleFlags = NO_FLAGS,
     sandbox: Sandbox = False,
     sandbox_network: SandboxNetwork = False,
     home: Home = None,
@@ -83,6 +86,7 @@ def chat(
     Args:
         continue_: Go on with the session that was last used in the work folder.
     """
+    check_flags(app, agent, **asdict(rules))
     check_flags(
         app,
         agent,
@@ -111,6 +115,7 @@ def chat(
                 work_dir=work_dir,
                 worktree=worktree,
                 permission=permission,
+                rules=rules.rules(),
                 app=app,
                 agent=agent,
             )
@@ -130,6 +135,7 @@ def run(
     worktree: WorktreeFlag = False,
     session: SessionId = None,
     permission: PermissionFlag = None,
+    rules: RuleFlags = NO_FLAGS,
     sandbox: Sandbox = False,
     sandbox_network: SandboxNetwork = False,
     image: list[ExistingFile] | None = None,
@@ -154,6 +160,7 @@ def run(
     """
     budgets.check()
     check_flags(app, agent, store=store)
+    check_flags(app, agent, **asdict(rules))
     check_flags(
         app,
         agent,
@@ -168,6 +175,7 @@ def run(
         work_dir=work_dir,
         worktree=worktree,
         permission=permission,
+        rules=rules.rules(),
         app=app,
         agent=agent,
         instructions=instructions and exact_text(instructions, "--instructions"),
@@ -196,12 +204,15 @@ def acp(
     *,
     model: ConfiguredModel = None,
     permission: PermissionFlag = None,
+    rules: RuleFlags = NO_FLAGS,
     sandbox: Sandbox = False,
     sandbox_network: SandboxNetwork = False,
     home: Home = None,
 ) -> None:
     """Be an editor's agent, by the Agent Client Protocol on standard input and output."""
-    asyncio.run(serve_editor(home, launcher_for(sandbox, sandbox_network), model, permission))
+    asyncio.run(
+        serve_editor(home, launcher_for(sandbox, sandbox_network), model, permission, rules.rules())
+    )
 
 
 app.command(server_commands.serve)

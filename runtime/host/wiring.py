@@ -33,6 +33,7 @@ from callboard.messages.values import Limits
 from callboard.middleware.hook_runner import HookRunner
 from callboard.process.launchers import Confinement
 from callboard.process.local import LocalProcesses
+from callboard.rules.judge import Judge
 from callboard.settings import logged
 from callboard.settings.settings import narrowest
 from callboard.snapshots.recorder import Recorder
@@ -70,7 +71,9 @@ class Wiring:
         """A blocked session runs nothing, so it needs neither its folder nor its servers."""
         if config.refusal:
             return cls(config, Guidance(), (), lease, mcp)
-        guidance = guidance or await config.read_guidance()
+        if guidance is None:
+            await config.read_rules(is_new=False)
+            guidance = await config.read_guidance()
         for problem in guidance.problems:
             logger.warning("%s", problem)
         served: Sequence[Mapping[str, Tool]] = ()
@@ -98,7 +101,9 @@ class Wiring:
         assert isinstance(other, Wiring)
         mine, theirs = self.config.settings, other.config.settings
         is_as_wide = narrowest(mine.permission, theirs.permission) == theirs.permission
-        return is_as_wide and mine.for_tenant == theirs.for_tenant
+        before, now = other.config.policy(), self.config.policy()
+        has_same_rules = before == now or not (before.rules or now.rules)
+        return is_as_wide and has_same_rules and mine.for_tenant == theirs.for_tenant
 
     def starter(self) -> LocalProcesses:
         host, output_dir = self.config.host, self.config.output_dir
@@ -107,6 +112,9 @@ class Wiring:
     def setup(self, opened: Opened, processes: Address[TableMessage]) -> Setup:
         config, host, settings = self.config, self.config.host, self.config.settings
         session_id, tools = config.session_id, self.tools()
+        policy = config.policy()
+        is_free = settings.permission == "allow" and not policy.rules
+        judge = None if is_free else Judge(policy, settings.work_dir)
         workspace = AskingWorkspace(
             session_id=session_id,
             created_at=config.created_at,
@@ -119,6 +127,7 @@ class Wiring:
             threads=host.threads,
             guidance=self._guidance,
             deps=settings.deps,
+            judge=judge,
             lease=self._lease,
             session=partial(_session, host, session_id, weakref.ref(opened)),
             config=config,
@@ -132,8 +141,8 @@ class Wiring:
         if config.hooks:
             hooks = HookRunner(config.hooks, workspace, respond, weakref.ref(opened), self.limits)
             respond = hooks.respond
-        system = self._system(tools)
-        specs = sum(tool.spec_chars for tool in offered(tools, settings.permission))
+        system = self._system(tools, policy.exceptions)
+        specs = sum(tool.spec_chars for tool in offered(tools, settings.permission, judge))
         trace = tracer.tool if tracer else None
         toolbox = Toolbox(
             tools,
@@ -237,10 +246,12 @@ class Wiring:
         served: Any = self._served  # a ChainMap writes only to its first map
         return ChainMap(dict(tools), *served) if served else tools
 
-    def _system(self, tools: Mapping[str, Tool]) -> str:
+    def _system(self, tools: Mapping[str, Tool], exceptions: Sequence[str]) -> str:
         settings, system = self.config.settings, self.config.settings.instructions
         if system is None:
             system = default_instructions(tools, settings.work_dir, settings.permission)
+            if system and exceptions:
+                system += f"\n\nThough the session is read-only, it allows: {', '.join(exceptions)}"
         parts = system, self._guidance.text()
         return "\n\n".join(part for part in parts if part and part.strip())
 

@@ -89,7 +89,7 @@ SAMPLES = [
     r.Retry(prompt_id="again"),
     r.ListCommands(),
     r.RunCommand(text="/name Café"),
-    r.ResolveApproval(tool_use_id="echo", approved=False, feedback="Not now.", by="ops"),
+    r.ResolveApproval(tool_use_id="echo", approved=True, feedback="Fine.", by="ops", always=True),
     r.AnswerQuestion(question_id="question", answer="That one."),
     r.ListTasks(active_only=True),
     r.ReadOutput(task_id="unknown", offset=1, limit=3),
