@@ -32,6 +32,11 @@ LIKELY_SEEDS = {
     "a_cron_schedule_makes_up_for_each_missed_time": 42,
     "a_wake_fires_what_is_nearly_due": 10,
     "a_handoff_sheds_what_bound_the_session": 0,
+    "a_rewind_leaves_the_model_its_messages": 0,
+    "a_rewind_brings_nothing_back": 0,
+    "a_background_subagent_is_forgotten_at_a_restart": 0,
+    "an_interrupt_spares_background_subagents": 0,
+    "a_background_subagent_has_no_budget": 0,
 }
 
 

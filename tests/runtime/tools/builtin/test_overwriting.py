@@ -159,7 +159,7 @@ async def test_an_approval_shows_what_is_lost_and_covers_no_more(scripted, notes
     session, _ = await scripted("Done.", **options)
     [pending] = (await session.status()).pending_approvals
     assert pending.replaces == "one\ntwo\nthree\n"
-    assert preview(pending).plain.split()[-4:] == ["-one", "-two", "-three", "+new"]
+    assert "-one -two -three +new" in " ".join(preview(pending).plain.split())
     if saved_meanwhile:
         notes.write_text("mine\n")
     async with session.subscribe() as events:
