@@ -12,7 +12,7 @@ from attrs import frozen
 from callboard.actors.ports import Ruling
 from callboard.messages.errors import CallboardError
 from callboard.messages.json_safe import JsonObject
-from callboard.rules import commands, paths, shell
+from callboard.rules import commands, named_files, paths, shell
 from callboard.rules.policy import Bound, Policy
 from callboard.rules.rule import COMMAND, SUBJECTS, Rule, parsed
 
@@ -151,11 +151,9 @@ class Judge:
         if not self._has_patterns:
             return Findings(parts=parts)
         reach = shell.reach_of(line)
-        named = {word for words in reach.commands for word in words[1:] if word}
         suspected = self._commands_caught(reach, perhaps=True)
-        for tools, names in ((["read"], {*named, *reach.read}), (_WRITING, {*reach.written})):
-            forms = (form for name in names for form in paths.forms(folder, name))
-            suspected += self._paths_caught(tools, forms)
+        suspected += self._paths_caught(["read"], named_files.read_by(reach, folder))
+        suspected += self._paths_caught(_WRITING, named_files.written_by(reach, folder))
         return Findings(self._commands_caught(reach, perhaps=False), suspected, parts)
 
     def _commands_caught(self, reach: shell.Reach, *, perhaps: bool) -> tuple[str, ...]:

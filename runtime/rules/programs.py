@@ -1,4 +1,4 @@
-"""What is known of common programs: which run others, and which options run or write something."""
+"""What is known of common programs: which run others, and which change the shell."""
 
 from __future__ import annotations
 
@@ -34,14 +34,12 @@ _WRAPPERS = {
 _AFTER_AN_OPERAND = {"timeout", "flock", "chroot", "taskset", "chrt"}
 _KEYWORDS = {"!", "{", "if", "then", "elif", "else", "while", "until", "do"}
 _FIND_RUNS = ("-exec", "-execdir", "-ok", "-okdir")
-_RUNS_OR_WRITES = {
-    "find": r"-(exec|execdir|ok|okdir|delete|fls|fprint[0f]?)",
-    "git": r"--(ou|exec|ext-d|upload-p|receive-p|open-f|config).*|-O.*",
-    "rg": r"--(pre|hostname-bin)(=.*)?",
-    "sort": r"-[a-zA-Z]*o.*|--(o|co).*",
-    "tree": r"-[a-zA-Z]*[oR].*",
-    "sed": r"-[a-zA-Z]*i.*|--i.*",
-}
+# These start a program or a script of the project. Only deny and ask rules look through them.
+_RUNNERS = re.compile(
+    r"(uv|poetry|pipenv|pdm|hatch|pipx) run|(bundle|npm|pnpm|yarn) exec"
+    r"|npx|bunx|uvx|python[\d.]*|node|ruby|perl|source|\.|(ba|da|z|k|a|fi)?sh"
+)
+_RUNNER_VALUES = re.compile(r"-[WXp]|--(with|from|python|project|directory|group|extra|package)")
 _SHELL_STATE = """. alias bind builtin command compgen complete coproc declare enable eval exec
 export fc getopts hash history jobs let local mapfile read readarray readonly set shopt source time
 trap typeset unalias unset wait case do done elif else esac fi for function if in select then until
@@ -97,7 +95,9 @@ def run_by(words: Words) -> Iterator[Words | str]:
 def _run_by_shell(rest: Words) -> Iterator[Words | str]:
     if any(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*|--command", word or "") for word in rest):
         yield from (UNKNOWN if w is None else w for w in rest if not (w or "").startswith("-"))
-    elif not (rest and rest[0] and re.match(r"(?![-+]|/dev/|/proc/)|--version", rest[0])):
+        return
+    script = next((word for word in rest if not re.fullmatch(r"-[enuvx]+", word or "")), None)
+    if not (script and re.match(r"(?![-+]|/dev/|/proc/)|--version", script)):
         yield UNKNOWN  # it may read its commands from its input
 
 
@@ -121,16 +121,24 @@ def _operands(name: str, rest: Words) -> Iterator[Words]:
     yield rest[at + skipped :]
 
 
-def weighty_words(words: Sequence[str]) -> list[str]:
-    """Those that make it run another program or write a file. No wildcard allows them."""
-    name, rest = name_of(words[0]), words[1:]
-    if name in _SHELLS or name in _WRAPPERS:
-        inner = [each if isinstance(each, str) else each[0] for each in run_by((*words,)) if each]
-        return [word or words[-1] for word in inner]
-    found = [word for word in rest if re.fullmatch(_RUNS_OR_WRITES.get(name, "(?!)"), word, re.S)]
-    if name == "git" and rest and rest[0].startswith("-") and "-c" in rest:
-        found.append("-c")
-    return found
+def wrapped_by(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """The known words of the command that a wrapper such as `timeout` runs."""
+    inner = run_by((*words,)) if name_of(words[0]) in _WRAPPERS else ()
+    whole = (each for each in inner if isinstance(each, tuple) and each and each[0])
+    return [tuple(word for word in each if word is not None) for each in whole]
+
+
+def started_by(words: Words) -> Words:
+    """What a runner or an interpreter starts, as in `uv run pytest` or `bash deploy.sh`."""
+    name = name_of(words[0] or "")
+    at = 1 if _RUNNERS.fullmatch(name) else 2
+    if at == 2 and not (words[1:] and _RUNNERS.fullmatch(f"{name} {words[1]}")):
+        return ()
+    while at < len(words) and (word := words[at] or "").startswith("-"):
+        if word == "-c":  # code follows
+            return ()
+        at += 2 if _RUNNER_VALUES.fullmatch(word) else 1
+    return words[at:] if any(words[at : at + 1]) else ()
 
 
 def stem_for_any_arguments(words: Sequence[str]) -> str | None:

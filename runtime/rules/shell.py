@@ -35,6 +35,7 @@ _PLAIN_WORD = re.compile(
 _FIXED_WORD = re.compile(
     r"""(?:[^\s'"\\$`*?\[{]|\{\}|\\.|'[^']*'|"(?:[^"$`\\]|\\[^\n$`]|\$(?="))*+")++"""
 )
+_GLOB = re.compile(r"(?=.*[*?])(?:[\w.~-]*/)*[\w.*?-]+")  # within one folder
 _HARMLESS_REDIRECT = re.compile(r"[12]?>&[12]|(?:[12]?>>?|<) ?/dev/null")
 # The grammar parts a word at a continued line, and drops an escaped space that begins one.
 _MISREAD = re.compile(r"\S\\\n\S|\\[ \t]#")
@@ -48,6 +49,7 @@ class Reach:
     commands: list[Words] = Factory(list)
     read: list[str] = Factory(list)  # by redirections, as is `written`
     written: list[str] = Factory(list)
+    globs: list[str] = Factory(list)
     is_whole: bool = True  # else it may run what is not listed
 
 
@@ -119,6 +121,8 @@ def _add_script(reach: Reach, line: str, depth: int) -> None:
         if node.type == "command":
             named = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
             found.append(_values(named))
+        elif node.type == "word" and _GLOB.fullmatch(_text(node)):
+            reach.globs.append(_text(node))
         elif node.type == "file_redirect":
             target, *rest = _values(node.children_by_field_name("destination")) or [None]
             if target:
@@ -139,7 +143,11 @@ def _add_command(reach: Reach, words: Words, depth: int) -> None:
         reach.is_whole = False
     elif words:
         reach.commands.append(words)
-        for inner in programs.run_by(words):
+        if programs.name_of(words[0] or "") == "tee":
+            reach.written += filter(None, words[1:])
+        for inner in (*programs.run_by(words), programs.started_by(words)):
+            if not inner:
+                continue
             if len(reach.commands) > _MAX_PARTS:
                 reach.is_whole = False
                 break

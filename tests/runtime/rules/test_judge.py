@@ -47,6 +47,81 @@ def test_a_command_is_allowed_only_if_every_part_is_plain_and_allowed(work):
     assert got == wanted
 
 
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "asked"),
+    [
+        ("timeout * git log *", ["5 git log -p"], ["5 git log --output=f", "5 git push git log"]),
+        ("env nice find *", ["nice find . -name a"], ["nice find . -delete"]),
+        ("find . * -exec wc *", [". -ls -exec wc ';'"], [". -exec rm a ';' -exec wc ';'"]),
+        (
+            "sed *",
+            ["-n 1,5p new", "-n '/^def/,$p;9q' f", "-E -e 's|[a-z]/w|e|g' f"],
+            [
+                "'1e ls' f",
+                "'w f'",
+                "s/a/b/e",
+                "-e p -e 'w f'",
+                "-f a",
+                "-ni p",
+                "'s/[/]/;s/w f/x/'",
+            ],
+        ),
+        (
+            "awk *",
+            ["-F'|' '$1 > 2 || $3 {print $2}' f"],
+            ["'{system(1)}'", """'{print > "f"}'""", """'{print | "sh"}'""", "-f a"],
+        ),
+        ("uniq *", ["-c", "-c a"], ["a b", "- b", "-- a -b"]),
+        ("fd *", ["-e py a"], ["-x rm", "-HX rm"]),
+        (
+            "git *",
+            ["checkout --ours f", "clean -nx", "log -SFOO", "diff --exit-code"],
+            ["grep -nOls a", "rebase -x ls", "fetch --upl=ls", "bisect run ls", "-c a=b log"],
+        ),
+        ("rm -r build/*", ["-r build/a build/b -f"], ["-r build/a src", "-r build/a /"]),
+        ("python bin/* *", ["bin/a.py src"], ["bin/../a.py"]),
+    ],
+)
+def test_no_wildcard_allows_another_program_or_another_file(work, pattern, allowed, asked):
+    program = pattern.split()[0]
+    table = {"run": allowed, "ask": asked}
+    table = {verdict: [f"{program} {rest}" for rest in each] for verdict, each in table.items()}
+    got, wanted = verdicts(work, "ask", Rules(allow=commands(pattern)), table)
+    assert got == wanted
+
+
+@pytest.mark.parametrize(
+    ("pattern", "denied", "free"),
+    [
+        ("./ops/*", ["ops/a x", "/w/ops/a", "sh ./ops/a"], ["ls", "ls ops/a", "stops/a"]),
+        ("*/etc/*", ["cat /etc/a"], ["ls"]),
+        ("*DROP TABLE*", ["psql -c 'a; DROP TABLE b'"], ["psql -c 'DROP INDEX b'"]),
+        ("./ship.sh *", ["bash -eux ship.sh", ". ./ship.sh"], ["bash -n a.sh", "cat ship.sh"]),
+        (
+            "pip install *",
+            ["python3 -m pip install a", "uv run --with b python -m pip install a"],
+            ["python -m pip list", "python $a", "uv run echo pip install", "uv", "python"],
+        ),
+        ("find * -delete", ["find -delete -print"], ["find . -maxdepth 1 -ls"]),
+    ],
+)
+def test_a_deny_rule_catches_what_it_names_and_no_more(work, pattern, denied, free):
+    table = {"deny": denied, "run": free}
+    got, wanted = verdicts(work, "allow", Rules(deny=commands(pattern)), table)
+    assert got == wanted
+
+
+def test_a_command_that_names_a_denied_file_in_an_everyday_way_is_asked_about(work):
+    (work / "a").mkdir()
+    (work / "a/key").touch()
+    table = {
+        "ask": ["cd a && cat key", "x --f=a/key", "cat a/k*", "ls | tee ci/x", "cd ci; ls > x"],
+        "run": ["cat key", "cat a/*.py", "cd b && cat key", "cat ci/x | tee x", "cd", "x a="],
+    }
+    got, wanted = verdicts(work, "allow", Rules(deny=["read(a/key)", "edit(ci/)"]), table)
+    assert got == wanted
+
+
 def test_a_workdir_cannot_change_what_an_allowed_command_means(work):
     rules = Rules(allow=commands("ls", "./check"))
     (work / "out").symlink_to(work.parent)
@@ -66,11 +141,12 @@ def test_a_deny_rule_sees_through_wrappers_and_asks_about_what_it_cannot_see(wor
             *("git -C x push", "git -c a=b --no-pager push -f", "git >f push", "command rm x"),
             *("for f in *; do rm $f; done", "chmod -f -R 0 x", "cat <<E\n$(rm x)\nE", "! rm x"),
             *("timeout --foreground 5 rm x", "env -- rm x", "watch 'rm x'", "f() { rm x; }"),
+            "env -S 'rm x'",
         ],
         "ask": [
             *("$x y", "r? x", "{rm,x}", "$'\\x72m' x", "git $x", "echo rm | sh", "bash", "ls 'x"),
             *("ls >&f'$(rm x)'", "\\ #ls | rm x", "let 'a[$(rm x)]'"),
-            *('sh -c "$x"', "r\\\nm x", "ls\n\\rm x", "cat <<E\n`rm x`\nE", "env -S 'rm x'"),
+            *('sh -c "$x"', "r\\\nm x", "ls\n\\rm x", "cat <<E\n`rm x`\nE"),
             *("echo ${x:-`rm x`}", "echo push | xargs git", "cat .env", "cat <a/.env", "ls >ci/x"),
         ],
         "run": [
