@@ -17,6 +17,7 @@ from callboard.messages.errors import CallboardError
 from callboard.messages.events import Payload
 from callboard.messages.values import Limits
 
+BY_RULE = "The call did not run: the rule "
 _UNREADABLE = (
     "The call did not run: its arguments were cut off, or were not one valid JSON object. "
     "Send it again, in smaller parts if it was long."
@@ -48,7 +49,7 @@ def gate(call: Call, state: TurnState, toolbox: Toolbox, limits: Limits) -> Payl
         case Unusable(why) if not wait:  # else a later load may take its arguments again
             return _failed(call.id, why)
         case Ruling("deny", rule):
-            denied = call.cancelled("denied", f"The call did not run: the rule {rule} denies it.")
+            denied = call.cancelled("denied", f"{BY_RULE}{rule} denies it.")
             return evolve(denied, rule=rule)
         case Ruling("refuse"):  # no hook or approval can widen a read-only session
             return call.cancelled("read-only", "The call did not run: this session is read-only.")

@@ -30,6 +30,7 @@ from callboard.providers.local import embedded
 from callboard.sandbox import Bubblewrap, Launcher
 from callboard.settings.folders import existing_folder
 from callboard.settings.models import members
+from callboard.settings.policies import READ_ONLY_ALLOW
 from callboard.storage.folds import session_state_of
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -227,6 +228,10 @@ async def _join(
     if wanted.rules:
         theirs = logged.chosen.get("rules", {})
         differing += (k for k, v in asdict(wanted.rules).items() if {*v} != {*theirs.get(k, ())})
+    if wanted.permission == "read_only" and "permission" not in differing:
+        opened_by = {*logged.chosen.get(READ_ONLY_ALLOW, ())}
+        if opened_by != {*(wanted.rules or Rules()).allow}:  # alone, it would lock all again
+            differing.append("permission")
     for name, value in asdict(wanted.budgets).items():
         if BudgetFlags(**{name: value}).changes(logged.turn_budget, logged.session_budget):
             differing.append(name)

@@ -9,6 +9,7 @@ import re
 from rich.text import Text
 
 from callboard import PendingApproval
+from callboard.actors.state.tool_gate import BY_RULE
 from callboard.messages.json_safe import JsonObject, clean
 from callboard.view import Item, items
 
@@ -83,6 +84,9 @@ def result_line(result: items.ToolCall, *, output_shown: bool) -> Text:
     """How a call ended."""
     if result.state == "cancelled":
         reason = result.reason or ""
+        if reason == "denied" and result.output.startswith(BY_RULE):
+            rest = result.output.removeprefix(BY_RULE).removesuffix(".")
+            return styled(f"  ✗ not run, because the rule {rest}", "yellow")
         return styled(f"  ✗ {_CANCELLED.get(reason, reason)}", "yellow")
     lines = result.output.splitlines() or [""]
     if output_shown or len(lines) == 1:

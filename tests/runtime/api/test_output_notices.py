@@ -7,9 +7,9 @@ import pytest
 from callboard import coding_tools
 from callboard.actors.process import output_watch, unsearched
 from callboard.hooks import Hook
-from callboard.testing import Reply, call
+from callboard.testing import Reply, ScriptedModel, call
 from callboard.tools.builtin import watched_lines
-from tests.support import prompts, results, until
+from tests.support import logged, prompts, results, until
 
 DATA = "not the user's words:\n"
 WAIT = "read x < gate"
@@ -129,6 +129,19 @@ async def test_a_flood_keeps_one_notice_in_a_queue_that_is_held_up(scripted, go_
     hold.set()
     await receipt.outcome()
     assert sum(int(re.search(r"printed (\d+)", text)[1]) for text in notices(model)) == 30
+
+
+async def test_a_match_that_was_queued_outlives_a_restart(host, work, go_on):
+    model = ScriptedModel(watching("echo ERR 1; sleep 600"), Reply("a", hold=asyncio.Event()))
+    harness = await host(model, tools=coding_tools())
+    await (await harness.create_session(id="s", work_dir=work)).prompt("go")
+    await model.asked(2)
+    await go_on()
+    await logged(harness, "s", "prompt.queued", 2)
+    await harness.close()
+    harness = await host(model := ScriptedModel(default="ok"), tools=coding_tools())
+    await (await harness.resume_session("s")).run("next")
+    assert [text.partition(DATA)[2] for text in notices(model)] == ["ERR 1"]
 
 
 async def test_no_line_goes_past_a_hook_that_may_mask_it(scripted, go_on):

@@ -141,3 +141,22 @@ async def test_run_waits_for_a_background_subagent(host, work, capsys, monkeypat
     async with session.subscribe() as events:
         assert await run_task("go", lambda: asyncio.sleep(0, session), Screen()) == 0
     assert capsys.readouterr().out == "Started.\nIt was found.\n"
+
+
+@pytest.mark.slow
+async def test_a_server_binds_run_by_its_rules_and_no_lockdown_is_ignored(start, server, home):
+    echo, cat = "exec_command(echo *)", "exec_command(cat *)"
+    flags = ("run", "go", "--session=s", "--permission=read_only")
+    opened = (*flags, "--allow", echo, "--allow", cat)
+    server.script("Hello.", runs("echo a"), runs("cat b"), "Done.")
+    assert (await callboard(*opened)).code == 0
+    _, client = await start("--deny", cat)
+    session = await client.resume_session("s")
+    await session.set_name("Mine")
+    refused = await callboard(*flags)
+    assert (refused.code, "Leave out --permission" in refused.err) == (2, True)
+    done = await callboard(*opened)
+    assert (done.code, f"because the rule {cat} denies it" in done.err) == (0, True)
+    history = await session.history()
+    decided = [(e.type, e.payload.rule) for e in history if hasattr(e.payload, "rule")]
+    assert decided == [("tool.started", echo), ("tool.cancelled", cat)]

@@ -1,6 +1,8 @@
+from contextlib import suppress
+
 import pytest
 
-from callboard import Agent, Rules, coding_tools, handoff, subagent
+from callboard import Agent, CallboardError, Rules, coding_tools, handoff, subagent
 from callboard.hooks import Allow, Hook, Rewrite
 from callboard.rules import home_file
 from callboard.testing import Reply, ScriptedModel, call
@@ -170,6 +172,25 @@ async def test_a_deploy_that_adds_a_deny_rule_stops_a_call_that_was_waiting(host
     harness = await host(model, tools=CODING, permission="ask", rules=Rules(deny=[TOUCH]))
     await harness.resume_session("s", continue_turn=True)
     [cancelled] = payloads(await logged(harness, "s", "turn.ended"), "tool.cancelled")
+    assert (cancelled.rule, (work / "f").exists()) == (TOUCH, False)
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_it_also_stops_the_waiting_call_of_a_subagent(host, work, background):
+    model = ScriptedModel(call("subagent", prompt="Go."), default="Done.")
+    child = ScriptedModel(sh("touch f"), default="Done.")
+    tools = [*CODING, subagent(model=child, background=background)]
+    harness = await host(model, tools=tools, permission="ask")
+    await (await harness.create_session(id="s", work_dir=work)).prompt("Go.")
+    asked = await pending(harness)
+    await harness.close()
+    harness = await host(model, tools=tools, permission="ask", rules=Rules(deny=[TOUCH]))
+    session = await harness.resume_session("s", continue_turn=True)
+    with suppress(CallboardError):  # the rule may have ended it already
+        await session.resolve_approval(asked.tool_use_id, True)
+    await logged(harness, "s", "subagent.reported" if background else "turn.ended")
+    [its_id] = [info.id for info in await harness.list_sessions() if info.parent]
+    [cancelled] = payloads(await harness.read_history(its_id), "tool.cancelled")
     assert (cancelled.rule, (work / "f").exists()) == (TOUCH, False)
 
 

@@ -607,3 +607,13 @@ async def test_results_schedules_and_deletions_from_elsewhere_are_shown(console,
     await expect(transcript(page)).to_contain_text("In Porto.")
     await api.ok("DELETE", "sessions/s")
     await expect(page.locator("nav.sessions")).to_have_text("No sessions.")
+
+
+async def test_always_shows_its_rule_and_asks_no_more(console, browse):
+    steps = (call("exec_command", cmd=cmd) for cmd in ("echo a", "echo b", "echo c > f"))
+    page = await browse(await console(*steps, "Done.", tools=coding_tools(), permission="ask"))
+    await start_session(page, "Go.")
+    await expect(page.get_by_label("Approval")).to_contain_text("exec_command(echo *)")
+    await button(page, "Always").click()
+    await expect(page.get_by_label("Approval")).to_contain_text("echo c > f")
+    await expect(button(page, "Always")).to_have_count(0)
