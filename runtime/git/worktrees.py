@@ -8,6 +8,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from attrs import asdict
+
+from callboard.git import claims
 from callboard.git.checkout import (
     Checkout,
     locked,
@@ -24,7 +27,7 @@ PREFIX = "callboard"
 _IDENTITY = {"name": "Callboard", "email": "callboard@localhost"}
 
 
-def add(origin: Path, home: Path, session_id: str) -> tuple[Worktree, Path]:
+def add(origin: Path, home: Path, session_id: str, claim: claims.Claim) -> tuple[Worktree, Path]:
     """Branch from the HEAD of `origin`. Also returns the folder that matches `origin` there."""
     with plain_errors():
 
@@ -45,6 +48,8 @@ def add(origin: Path, home: Path, session_id: str) -> tuple[Worktree, Path]:
             listed = git("for-each-ref", "--format=%(refname:lstrip=3)", f"refs/heads/{PREFIX}")
             folder = _unused(parent, session_id, {ref.split("/")[0] for ref in listed.split()})
             branch = f"{PREFIX}/{folder.name}/work"  # a folder of refs to itself, for its lock
+            claim.take(folder.with_suffix(claims.SUFFIX), "x+")
+            claim.note(origin=str(origin), folder=str(folder), branch=branch, start=start)
             git("branch", "--no-track", branch, start)
             try:
                 git("worktree", "add", "--no-checkout", folder, branch)
@@ -68,7 +73,19 @@ def add(origin: Path, home: Path, session_id: str) -> tuple[Worktree, Path]:
                 _remove_folder(checkout)
                 checkout.in_repository("update-ref", "-d", checkout.ref, start)
             raise
+        claim.note(session_id=session_id, made=asdict(made))
         return made, work_dir
+
+
+def remove_half_made(origin: str, folder: str, branch: str, start: str) -> None:
+    """No session has worked there. The branch stays if somebody has moved it."""
+    with plain_errors(), locked(Path(folder).parent):
+        with suppress(CallboardError):  # git may not know of it yet
+            run_git(["worktree", "remove", "--force", "--force", folder], Path(origin))
+        for path in (folder, notes_of(Path(folder))):
+            shutil.rmtree(path, ignore_errors=True)
+        with suppress(CallboardError):
+            run_git(["update-ref", "-d", f"refs/heads/{branch}", start], Path(origin))
 
 
 def join(worktree: Worktree, session_id: str) -> bool:
@@ -108,7 +125,11 @@ def _unused(parent: Path, session_id: str, branches: set[str]) -> Path:
     """An earlier session with this id may have left work."""
     names = itertools.chain([session_id], (f"{session_id}-{n}" for n in itertools.count(2)))
     folders = (parent / name for name in names if name not in branches)
-    return next(path for path in folders if not (path.exists() or notes_of(path).exists()))
+    return next(
+        path
+        for path in folders
+        if not any(map(Path.exists, (path, notes_of(path), path.with_suffix(claims.SUFFIX))))
+    )
 
 
 def _missing_identity(checkout: Checkout) -> str:

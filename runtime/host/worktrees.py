@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 
 from attrs import evolve
 
 from callboard.actors.mailbox import to_completion
 from callboard.actors.ports import Page
 from callboard.actors.session.messages import Loaded
-from callboard.git import worktrees
+from callboard.git import claims, worktrees
 from callboard.git.quarantine import Quarantine
 from callboard.host.config import SessionConfig
 from callboard.host.host import Host
@@ -34,7 +35,11 @@ async def create_in_one(
     if await _creation(host, session_id):
         raise already_exists(session_id)
     origin = await host.threads.run(existing_folder, given.get("work_dir", "."))
-    adding = asyncio.ensure_future(host.threads.run(worktrees.add, origin, host.home, session_id))
+    await to_completion(_clear_up(host))
+    claim = claims.Claim()
+    adding = asyncio.ensure_future(
+        host.threads.run(worktrees.add, origin, host.home, session_id, claim)
+    )
     try:
         made, work_dir = await asyncio.shield(adding)
         overrides = {**given, "work_dir": work_dir, "worktree": made}
@@ -47,6 +52,20 @@ async def create_in_one(
 
         await to_completion(undo())
         raise
+    finally:
+        claim.settle()
+        claim.close()
+
+
+async def _clear_up(host: Host) -> None:
+    """Remove the worktrees whose host was killed before a log named them."""
+    for claim in await host.threads.run(claims.abandoned, host.home / "worktrees"):
+        with closing(claim), suppress(CallboardError):
+            if made := claim.facts.get("made"):
+                await _leave_unless_logged(host, Worktree(**made), claim.facts["session_id"])
+            elif claim.facts:
+                await host.threads.run(partial(worktrees.remove_half_made, **claim.facts))
+            claim.settle()
 
 
 @asynccontextmanager

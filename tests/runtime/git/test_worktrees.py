@@ -3,6 +3,8 @@
 import asyncio
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -247,3 +249,23 @@ async def test_no_commit_is_lost_if_the_branch_moves_while_a_command_runs(coder,
     assert await running == OK
     tips = git(repo, "branch", "--format=%(subject)", "--list", f"{tree.branch}*")
     assert tips.splitlines() == ["by hand", "new"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("point", ["worktree", "config", "the log"])
+async def test_the_next_creation_clears_up_after_a_killed_one(coder, repo, home, point):
+    script = f"""
+import os, pathlib
+from callboard.git import checkout, claims, worktrees
+run_git = worktrees.run_git
+def dying(arguments, *more, **options):
+    return os._exit(0) if arguments[0] == {point!r} else run_git(arguments, *more, **options)
+worktrees.run_git = checkout.run_git = dying
+worktrees.add(pathlib.Path({str(repo)!r}), pathlib.Path({str(home)!r}), "lost", claims.Claim())
+"""
+    await asyncio.to_thread(subprocess.run, [sys.executable, "-c", script], check=True)
+    assert branches(repo) == ["callboard/lost/work", "main"]
+    await (await coder()).create_session(id="s", work_dir=repo, worktree=True)
+    assert branches(repo) == ["callboard/s/work", "main"]
+    assert sorted(os.listdir(home / "worktrees")) == ["s", "s.notes"]
+    assert os.listdir(repo / ".git/worktrees") == ["s"]
