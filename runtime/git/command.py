@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 from callboard.messages.errors import CallboardError, describe
-
-# Not the host's PATH, which may lead into a work folder.
-SEARCH_PATH = "/opt/homebrew/bin:/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin"
+from callboard.snapshots.store import SYSTEM_PATH, find_git
 
 _VARIABLES = {
-    "PATH": SEARCH_PATH,
+    "PATH": SYSTEM_PATH,
     "LC_ALL": "C",
     "GIT_ALLOW_PROTOCOL": "",  # no transport, so no ssh, remote helper or credential helper
     "GIT_EDITOR": ":",
@@ -61,8 +58,8 @@ def run_git(
 
     Raises `git.unavailable` without git, and `git.failed` if it fails or takes too long.
     """
-    if not (program := shutil.which("git", path=SEARCH_PATH)):
-        raise CallboardError("git.unavailable", f"git is not installed (looked in {SEARCH_PATH}).")
+    if not (program := find_git(str(folder).removesuffix("/.git"))):
+        raise CallboardError("git.unavailable", "git is not installed, or is not on the PATH.")
     variables = {
         name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ
     }

@@ -20,6 +20,8 @@ class Effects:
     subagents: dict[str, Effects] = Factory(dict)  # since that prompt, once they have been read
     tasks: dict[str, bool] = Factory(dict)  # whether each background task still runs
     _requested: dict[str, str] = Factory(dict)
+    _ended: set[str] = Factory(set)
+    _inputs: dict[str, str] = Factory(dict)  # the task that each call writes to
 
     @classmethod
     async def of_session(
@@ -47,12 +49,16 @@ class Effects:
         match payload:
             case events.ToolRequested():
                 self._requested[payload.tool_use_id] = payload.tool_name
+                if payload.tool_name == "input_command" and payload.input.get("chars"):
+                    self._inputs[payload.tool_use_id] = str(payload.input.get("process_id"))
             case events.ToolStarted(tool_use_id=key) | events.ToolDeferred(tool_use_id=key) if (
                 key in self._requested
             ):
                 self.calls[key] = self._requested.pop(key)
             case events.ToolCompleted(stop_reason="completed"):
                 self.completed.add(payload.tool_use_id)
+                if task := self._inputs.get(payload.tool_use_id):  # it may be an earlier turn's
+                    self.tasks.setdefault(task, task not in self._ended)
             case events.SubagentStarted():
                 self.delegating.add(payload.tool_use_id)
                 self.first_prompts.setdefault(payload.session_id, payload.prompt_id)
@@ -63,8 +69,10 @@ class Effects:
                 self.rewinds.append(payload.rewind_id)
             case events.BackgroundStarted(task_id=key):
                 self.tasks[key] = True
-            case events.BackgroundEnded(task_id=key) if key in self.tasks:
-                self.tasks[key] = False
+            case events.BackgroundEnded(task_id=key):
+                self._ended.add(key)
+                if key in self.tasks:
+                    self.tasks[key] = False
 
     def has_step(self, name: str) -> bool:
         """Whether the step of this name, in the session's snapshots, is one of these."""

@@ -144,7 +144,7 @@ class FileRewinds:
 
 
 def _store(config: SessionConfig) -> Store:
-    return Store(str(config.steps[0]))
+    return Store(str(config.steps[0]), str(config.settings.work_dir))
 
 
 def _outcome(plan: Plan) -> Rewind:

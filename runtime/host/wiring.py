@@ -227,7 +227,8 @@ class Wiring:
         if not (settings.snapshots and settings.needs_folder):
             return None
         path, prefix = self.config.steps
-        return Recorder(Store(str(path)), settings.work_dir, prefix, self.config.host.threads)
+        store = Store(str(path), str(settings.work_dir))
+        return Recorder(store, settings.work_dir, prefix, self.config.host.threads)
 
     def _confinement(self) -> Confinement:
         settings, home = self.config.settings, self.config.host.home

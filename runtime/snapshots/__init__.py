@@ -6,5 +6,5 @@ whose states do not join up, from step to step and then to the present, has been
 somebody else.
 
 `watcher.py` runs as a process of its own, once for each command, and must start quickly. It and
-what it imports (`scan`, `store` and `folder`) use only a little of the standard library.
+the modules that it imports use only a little of the standard library.
 """

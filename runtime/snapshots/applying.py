@@ -35,7 +35,7 @@ def apply(store: Store, rewind_id: str, must_stop: Callable[[], bool]) -> Plan:
                 if not action(fd, name):
                     done.leave(path)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) and not create:
+            if error.errno in folder.GONE and not create:
                 return  # it has gone with its folder
             if error.errno in (errno.ENOTEMPTY, errno.ENOTDIR, errno.ELOOP, errno.EFBIG):
                 done.leave(path)

@@ -10,11 +10,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 MAX_FILE_BYTES = 32 * 2**20
+GONE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP  # or a folder on the way is one no more
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _PASSING_FLAGS = FOLDER_FLAGS | getattr(os, "O_PATH", 0)  # needs no right to list the folder
 
 # A path's mode and the id of its content, which is "" for a folder. None if nothing is there.
 State = tuple[int, str] | None
+Stamp = tuple[int, int, int, int]  # the inode, size, mtime and ctime
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamp_at(path: str) -> Stamp | None:
+    with suppress(OSError, ValueError):
+        return stamp_of(os.lstat(path))
+    return None
 
 
 def is_folder(state: State) -> bool:
@@ -57,7 +69,7 @@ def read(top: str, path: str) -> tuple[State, bytes]:
         with opened(top, inner) as folder:
             return read_in(folder, name)
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+        if error.errno not in GONE:
             raise
     return None, b""
 

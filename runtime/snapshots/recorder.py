@@ -18,7 +18,7 @@ from attrs import frozen
 from callboard.actors.mailbox import to_completion
 from callboard.snapshots import folder
 from callboard.snapshots.folder import State
-from callboard.snapshots.store import SnapshotError, Store, why
+from callboard.snapshots.store import SnapshotError, Store, new_mark, why
 from callboard.threads.pools import Threads
 
 # A bare package stands in for `callboard`, whose import would take longer than most looks do.
@@ -82,23 +82,34 @@ class Recorder:
         self, call_id: str, hidden: Callable[[], Collection[Path]]
     ) -> AsyncIterator[None]:
         """Record whatever changes in the folder meanwhile, but for the `hidden` paths."""
-        watcher = _Watcher()
+        watcher, step, mark = _Watcher(), self._prefix + call_id, new_mark()
+        finish: Callable[[], None] = partial(self._call_off, watcher, step, mark)
         try:
-            start = partial(self._start, watcher, call_id, hidden)
+            start = partial(self._start, watcher, step, mark, hidden)
             await to_completion(self._in_thread(start), watcher.abandon)
+            finish = watcher.finish
             yield
         finally:
-            await to_completion(self._in_thread(watcher.finish))
+            await to_completion(self._in_thread(finish))
 
     def _start(
-        self, watcher: _Watcher, call_id: str, hidden: Callable[[], Collection[Path]]
+        self, watcher: _Watcher, step: str, mark: str, hidden: Callable[[], Collection[Path]]
     ) -> None:
-        top, step = self._work_dir, self._prefix + call_id
+        store, top = self._store, self._work_dir
         try:
             inside = [str(path.relative_to(top)) for path in hidden() if path.is_relative_to(top)]
-            watcher.start(store=self._store.path, folder=str(top), step=step, hidden=inside)
+            where = {"store": store.path, "git": store.program, "folder": str(top)}
+            watcher.start(**where, step=step, mark=mark, hidden=inside)
         except OSError as error:
             logger.warning("No snapshot was taken of %s: %s", top, error)
+
+    def _call_off(self, watcher: _Watcher, step: str, mark: str) -> None:
+        """The command never ran. A step without changes may stand anywhere, so it takes no lock."""
+        watcher.abandon()
+        watcher.finish()
+        with suppress(OSError):
+            self._store.create()
+            self._store.append(mark=self._store.begin(step, str(self._work_dir), mark))
 
     def _in_thread(self, function: Callable[[], None]) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._threads.submit(function, is_disk_work=True))
@@ -126,6 +137,7 @@ class _Watcher:
         assert process.stdout
         if self._is_abandoned:
             process.kill()
+            return
         os.write(process.stdin.fileno(), json.dumps(orders).encode() + b"\n")
         process.stdout.readline()
 

@@ -8,26 +8,23 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import marshal
 import os
 import stat
 import time
-from collections.abc import Collection
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, suppress
 
-from callboard.snapshots import folder
-from callboard.snapshots.folder import State
+from callboard.snapshots import folder, repository
+from callboard.snapshots.folder import Stamp, State, stamp_of
+from callboard.snapshots.ignoring import Ignoring
 from callboard.snapshots.store import SnapshotError, Store
 
 MAX_FILES = 100_000
 MAX_FOLDER_BYTES = 512 * 2**20
 MAX_WATCHED = 500  # entries of one folder that is not kept
+_TICK = 20_000_000  # nanoseconds that a file system's clock may be behind
 _MAX_NAMED = 5  # changes in such a folder
-_GIT_STATE = ("HEAD", "logs/HEAD", "packed-refs", "refs/heads", "refs/tags", "refs/stash", "config")
-_STATUS = ("status", "--porcelain", "-z", "--ignored=matching", "--untracked-files=normal")
 
-Stamp = tuple[int, int, int, int]  # the inode, size, mtime and ctime
 Cache = dict[str, tuple[Stamp, State]]
 
 
@@ -44,10 +41,10 @@ class Scan:
         self.watched: dict[str, tuple[object, str]] = {}  # a sign of change, and what was skipped
         self.cache: Cache = {}
         self._stamps: dict[str, Stamp] = {}
-        started = time.time_ns()
+        self._started = time.time_ns()
         store.require_room()
         self._walk(earlier.kept if earlier else (), earlier.skipped if earlier else {})
-        self._read(earlier.cache if earlier else self._load_cache(), started)
+        self._read(earlier.cache if earlier else store.recall("seen") or {})
 
     def changes_since(self, earlier: Scan) -> tuple[dict[str, tuple[State, State]], list[str]]:
         """What can be undone, and what cannot, in words."""
@@ -60,41 +57,31 @@ class Scan:
             for root, paths in touched.items()
             for path in (paths if len(paths) <= _MAX_NAMED else [f"{root}/"])
         }
-        gone = (sign for path, (sign, _) in earlier.watched.items() if path not in self.watched)
-        moved = {sign[:3] for sign in gone if isinstance(sign, tuple)}
-        changes = {}
         differing = [path for path, state in self.kept.items() if earlier.kept.get(path) != state]
+        moved = self._moved_in(differing, earlier, touched)
+        changes = {}
         for path in (*differing, *(earlier.kept.keys() - self.kept.keys())):
-            if path not in earlier.kept and self._stamps.get(path, ())[:3] in moved:
+            if path in moved:
                 notes[path] = "moved from a path that is not kept"  # so it is the only copy
             elif not any(each in skipped for each in (path, *folder.parents(path))):
                 changes[path] = earlier.kept.get(path), self.kept.get(path)
         return changes, [f"{path} ({reason})" for path, reason in sorted(notes.items())]
 
-    @cached_property
-    def _ignored(self) -> set[str]:
-        """The rules of a repository around the folder count, unless they ignore all of it."""
-        root = self._top
-        while root != "/" and not os.path.lexists(f"{root}/.git"):
-            root = os.path.dirname(root)
-        if root not in ("/", self._top):
-            inner = os.path.relpath(self._top, root) + "/"
-            found = self._ignored_in(root, inner)
-            if not any(inner.startswith(f"{path}/") for path in found):
-                return {path.removeprefix(inner) for path in found}
-        return set(self._ignored_in(self._top, "."))
-
-    def _ignored_in(self, root: str, inner: str) -> list[str]:
-        exclude = f"{root}/.git/info/exclude"
-        is_there = os.path.isfile(exclude) and os.path.realpath(exclude) == exclude
-        options = ["-c", f"core.excludesFile={exclude}"] if is_there else []
-        found = self._store.git(*options, "--work-tree=.", *_STATUS, "--", inner, cwd=root)
-        return [row[3:].rstrip("/") for row in os.fsdecode(found).split("\0") if row[:2] == "!!"]
+    def _moved_in(self, paths: list[str], earlier: Scan, touched: Collection[str]) -> set[str]:
+        """Any old file that is new here may come from a large folder that has changed."""
+        stamps = {path: self._stamps[path][:3] for path in paths if path in self._stamps}
+        gone = earlier.watched.items() - self.watched.items()
+        sources = {sign[:3] for _, (sign, _) in gone if isinstance(sign, tuple)}
+        if any(f"{root}/" in earlier.watched for root in touched):
+            old = {stamp for stamp in stamps.values() if stamp[2] < earlier._started - _TICK}
+            sources |= old.difference(stamp[:3] for stamp in earlier._stamps.values())
+        return {path for path, stamp in stamps.items() if stamp in sources}
 
     def _walk(self, were_kept: Collection[str], were_skipped: dict[str, str]) -> None:
         if "." in self._hidden:
             raise SnapshotError("the work folder is one that is hidden from tools")
         waiting, total = [""], 0
+        ignoring = Ignoring(self._store, self._top)
         while waiting:
             inner = waiting.pop()
             try:
@@ -108,6 +95,7 @@ class Scan:
                 self._skip(inner, "in a nested repository")
                 continue
             prefix = f"{inner}/" if inner else ""
+            ignored = ignoring.among(inner, entries)
             for name, status in entries.items():
                 if (path := prefix + name) in self._hidden:
                     continue
@@ -115,13 +103,13 @@ class Scan:
                     self._skip(path, "git's own commits, branches and settings")
                 elif path in were_skipped:
                     self._skip(path, were_skipped[path])
-                elif path not in were_kept and path in self._ignored:
+                elif name in ignored and path not in were_kept:
                     self._skip(path, "ignored by git")
                 elif stat.S_ISDIR(status.st_mode):
                     self.kept[path] = status.st_mode, ""
                     waiting.append(path)
                 elif folder.can_be_kept(status):
-                    self._stamps[path] = _stamp(status)
+                    self._stamps[path] = stamp_of(status)
                     total += status.st_size
                 else:
                     self._skip(path, "too large, or not a regular file")
@@ -130,6 +118,7 @@ class Scan:
                     f"the work folder has more than {MAX_FILES:,} files, or "
                     f"{MAX_FOLDER_BYTES // 2**20} MiB, that no .gitignore names"
                 )
+        ignoring.keep()
 
     def _entries(self, inner: str, most: int = MAX_FILES + 1) -> dict[str, os.stat_result]:
         found = {}
@@ -151,9 +140,9 @@ class Scan:
             with suppress(OSError):
                 status = os.lstat(f"{self._top}/{each}")
                 if os.path.basename(each) == ".git":
-                    signs[each] = _git_state(f"{self._top}/{each}")
+                    signs[each] = repository.state(f"{self._top}/{each}")
                 elif not stat.S_ISDIR(status.st_mode):
-                    signs[each] = _stamp(status)
+                    signs[each] = stamp_of(status)
                 elif len(waiting) > MAX_WATCHED:
                     signs[each] = status.st_mtime_ns
                 else:
@@ -163,7 +152,7 @@ class Scan:
             signs = {f"{path}/": hashlib.sha256(ascii((waiting, signs)).encode()).digest()}
         self.watched.update((each, (sign, path)) for each, sign in signs.items())
 
-    def _read(self, known: Cache, started: int) -> None:
+    def _read(self, known: Cache) -> None:
         unknown = []
         for path, stamp in self._stamps.items():
             if (entry := known.get(path)) and entry[0] == stamp:
@@ -171,53 +160,32 @@ class Scan:
             else:
                 unknown.append(path)
         with self._store.adding() as add:
-            for path in unknown:
-                try:
-                    state, data = folder.read(self._top, path)
-                except OSError as error:
-                    self._skip(path, str(error.strerror))
-                    continue
-                if state:
+            for inner, paths in itertools.groupby(unknown, lambda path: path.rpartition("/")[0]):
+                for path, state, data in self._read_in(inner, list(paths)):
                     self.kept[path] = state
                     add(data)
-                    if _has_settled(self._stamps[path], started):
+                    if _has_settled(self._stamps[path], self._started):
                         self.cache[path] = self._stamps[path], state
-        if unknown:
-            self._save_cache()
+        effort = sum(1 + self._stamps[path][1] // 2**14 for path in unknown)
+        if effort * 100 > len(self._stamps):  # else it is quicker to read those few again
+            self._store.remember("seen", self.cache)
 
-    def _load_cache(self) -> Cache:
-        with (
-            suppress(OSError, EOFError, ValueError),
-            open(f"{self._store.path}/seen", "rb") as file,
-        ):
-            cache: Cache = marshal.loads(file.read())
-            return cache
-        return {}
-
-    def _save_cache(self) -> None:
-        with open(f"{self._store.path}/seen.new", "wb") as file:
-            file.write(marshal.dumps(self.cache))
-        os.replace(file.name, f"{self._store.path}/seen")
-
-
-def _stamp(status: os.stat_result) -> Stamp:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def _read_in(self, inner: str, paths: list[str]) -> Iterator[tuple[str, State, bytes]]:
+        with ExitStack() as stack:
+            fd = None
+            for path in paths:
+                try:
+                    fd = fd or stack.enter_context(folder.opened(self._top, inner))
+                    state, data = folder.read_in(fd, path.rpartition("/")[2])
+                except OSError as error:
+                    if error.errno not in folder.GONE:
+                        self._skip(path, str(error.strerror))
+                    continue
+                if state:
+                    yield path, state, data
 
 
 def _has_settled(stamp: Stamp, now: int) -> bool:
     """Within one tick of the file system's clock, a second write would leave the same stamp."""
     changed = stamp[3]
-    return now - changed > (20_000_000 if changed % 10**9 else 2 * 10**9)
-
-
-def _git_state(path: str) -> str:
-    """It leaves out the index, which `git status` rewrites. A linked worktree has a file here."""
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            named = os.fsdecode(file.readline(4096)).removeprefix("gitdir:").strip()
-        path = os.path.join(os.path.dirname(path), named)
-    stamps = []
-    for name in _GIT_STATE:
-        with suppress(OSError, ValueError):
-            stamps.append(_stamp(os.lstat(f"{path}/{name}")))
-    return str(stamps)
+    return now - changed > (_TICK if changed % 10**9 else 2 * 10**9)

@@ -7,12 +7,17 @@ bytes. So it runs no hook or filter, and converts no line ending.
 from __future__ import annotations
 
 import fcntl
+import itertools
 import json
+import marshal
 import os
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
 
+SYSTEM_PATH = "/opt/homebrew/bin:/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin"
 MAX_STORE_BYTES = 2 * 2**30
 _BATCH_BYTES = 32 * 2**20
 # With an unpackLimit of 0 all content goes into packs, which every version of git syncs.
@@ -23,16 +28,31 @@ class SnapshotError(Exception):
     """Its message says why, as a clause for the user."""
 
 
+def find_git(work: str) -> str | None:
+    """The system's comes first, since the host's PATH may lead to where commands can write."""
+    others = (each for each in os.get_exec_path() if os.path.isabs(each))
+    outside = (each for each in others if not f"{os.path.realpath(each)}/".startswith(f"{work}/"))
+    programs = (f"{each}/git" for each in itertools.chain(SYSTEM_PATH.split(":"), outside))
+    return next((k for k in programs if os.path.isfile(k) and os.access(k, os.X_OK)), None)
+
+
 class Store:
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, work: str) -> None:
+        self.path, self._work = path, work
         self.packs, self.journal = f"{path}/git/objects/pack", f"{path}/journal.jsonl"
+
+    @cached_property
+    def program(self) -> str | None:
+        return find_git(self._work)
+
+    def create(self) -> None:
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        os.makedirs(self.path, 0o700, exist_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Whoever looks at the folder for the journal holds this, so that its order is true."""
-        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-        os.makedirs(self.path, 0o700, exist_ok=True)
+        self.create()
         fd = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
@@ -50,28 +70,31 @@ class Store:
             if sum(pack.stat().st_size for pack in packs) > MAX_STORE_BYTES:
                 raise SnapshotError(f"the session's snapshots fill {MAX_STORE_BYTES // 2**30} GiB")
 
-    def git(self, *arguments: str, given: bytes = b"", cwd: str = "/") -> bytes:
+    def git(
+        self, *arguments: str, given: bytes = b"", cwd: str = "/", index: str | None = None
+    ) -> bytes:
+        """`index` is that of another repository, for a command that only reads it."""
+        if not self.program:
+            raise SnapshotError("git is not installed, or is not on the PATH")
         env = {
-            "PATH": os.environ.get("PATH", os.defpath),
+            "PATH": SYSTEM_PATH,
             "GIT_DIR": f"{self.path}/git",
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_ATTR_NOSYSTEM": "1",
             "GIT_OPTIONAL_LOCKS": "0",
             "GIT_LITERAL_PATHSPECS": "1",
             "GIT_DEFAULT_HASH": "sha1",
+            "MALLOC_TOP_PAD_": str(4 * 2**20),  # or glibc grows and trims the heap for each file
         }
-        try:
-            done = subprocess.run(
-                ["git", "-C", cwd, *arguments],
-                input=given,
-                capture_output=True,
-                cwd="/",  # or a relative entry of PATH could name a program in the work folder
-                env=env,
-                check=False,
-                start_new_session=True,  # Ctrl-C is for the host to handle
-            )
-        except FileNotFoundError:
-            raise SnapshotError("git is not installed, or is not on the PATH") from None
+        done = subprocess.run(
+            [self.program, "-C", cwd, *arguments],
+            input=given,
+            capture_output=True,
+            cwd="/",
+            env=env | ({"GIT_INDEX_FILE": index} if index else {}),
+            check=False,
+            start_new_session=True,  # Ctrl-C is for the host to handle
+        )
         if done.returncode and not (done.returncode == 1 and "diff" in arguments):
             raise SnapshotError(f"git failed: {done.stderr.decode(errors='replace').strip()[:300]}")
         return done.stdout
@@ -112,6 +135,17 @@ class Store:
                     yield found[place - length : place]
                 start, total = end, 0
 
+    def recall(self, name: str) -> Any:
+        """What was remembered to save work, or None."""
+        with suppress(OSError, EOFError, ValueError), open(f"{self.path}/{name}", "rb") as file:
+            return marshal.loads(file.read())
+        return None
+
+    def remember(self, name: str, value: Any) -> None:
+        with open(f"{self.path}/{name}.new", "wb") as file:
+            file.write(marshal.dumps(value))
+        os.replace(file.name, f"{self.path}/{name}")
+
     def append(self, *, sync: bool = False, **record: object) -> None:
         """A line begins with its newline, so that one which a crash has cut spoils no other."""
         with open(self.journal, "a", encoding="ascii") as file:
@@ -126,11 +160,15 @@ class Store:
                     os.fsync(fd)
                 os.close(fd)
 
-    def begin(self, step: str, folder: str) -> str:
+    def begin(self, step: str, folder: str, mark: str | None = None) -> str:
         """Returns the mark that the record of the step's end is to have."""
-        mark = os.urandom(8).hex()
+        mark = mark or new_mark()
         self.append(mark=mark, step=step, folder=folder)
         return mark
+
+
+def new_mark() -> str:
+    return os.urandom(8).hex()
 
 
 def why(error: Exception) -> str:

@@ -28,9 +28,11 @@ _KILLING_TIME = 0.2  # seconds that the watchdog gets, to kill the commands of a
 def main() -> None:
     gc.disable()  # it makes no cycles, and the collector would go over each path many times
     orders = json.loads(sys.stdin.readline())
-    store, top, hidden = Store(orders["store"]), orders["folder"], set(orders["hidden"])
+    top, hidden = orders["folder"], set(orders["hidden"])
+    store = Store(orders["store"], top)
+    store.program = orders["git"]
     with store.locked():
-        mark = store.begin(orders["step"], top)
+        mark = store.begin(orders["step"], top, orders["mark"])
         try:
             with _resting_after_slow_failure(store), _time_limit():
                 before = Scan(store, top, hidden)

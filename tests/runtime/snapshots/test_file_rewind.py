@@ -1,13 +1,18 @@
 import asyncio
+import os
 import stat
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import pytest
 
 from callboard import coding_tools, subagent
 from callboard.api.session import opened
 from callboard.messages.requests import RewindSession
 from callboard.postgres import PostgresStore
+from callboard.snapshots.scan import Scan
+from callboard.snapshots.store import SnapshotError, Store
 from callboard.testing import ScriptedModel, call
 from tests.support import appears, cut_log_after, echo, fails, log_of, logged, payloads
 from tests.support.folders import Puppet, last_turn, run, shell, tree
@@ -262,6 +267,7 @@ async def test_without_snapshots_calls_work_and_a_rewind_says_why(start, work, m
         shell(work, "for n in $(seq 17); do truncate -s 32M $n; done")
     if "git" in why:
         monkeypatch.setenv("PATH", str(work))
+        monkeypatch.setattr("callboard.snapshots.store.SYSTEM_PATH", str(work))
     session, turn = await start(snapshots="False" not in why)
     point = await turn(run("echo 1 > f"), write("g"))
     with fails("rewind.files_unavailable", why):
@@ -281,3 +287,128 @@ async def test_only_the_replica_that_took_the_snapshots_can_use_them(start, work
     last, _ = await start(store=PostgresStore(url, lease=300), home_dir=home / "c")
     with fails("rewind.files_unavailable", "this host has no snapshot of write"):
         await last.rewind(await last_turn(last), files=True)
+
+
+async def test_a_tracked_file_is_undone_though_a_gitignore_matches_it(start, work):
+    shell(
+        work,
+        """git init -q; mkdir -p out/in; echo 0 | tee a.log b.log out/in/kept out/in/made
+        printf '*.log\\nout/\\n' > .gitignore; git add -f a.log out/in/kept""",
+    )
+    session, turn = await start()
+    rewind = await session.rewind(await turn(run("echo 1 | tee *.log out/in/*")), files=True)
+    assert rewind.restored == ("a.log", "out/in/kept")
+    assert rewind.not_undone == ("b.log (ignored by git)", "out/in/made (ignored by git)")
+
+
+async def test_what_is_ignored_follows_changes_between_commands(start, work):
+    shell(work, "git init -q; mkdir in; touch .gitignore a b in/c")
+    session, turn = await start()
+    for change, kept in [
+        ("true", ("a", "b", "in/c")),
+        ("echo a > .gitignore", ("b", "in/c")),
+        ("echo c > in/.gitignore", ("b",)),
+        ("git add -f a", ("a", "b")),
+        ("echo b > .git/info/exclude", ("a",)),
+    ]:
+        shell(work, change)
+        point = await turn(run("echo 1 | tee -a a b in/c"))
+        assert (await session.preview_rewind(point)).restored == kept
+
+
+@pytest.mark.parametrize("move", ["mv key f", "mv data shown", "mv data/7 f"])
+async def test_the_only_copy_of_an_ignored_file_is_not_removed(start, work, move):
+    shell(work, "printf 'key\\ndata\\n' > .gitignore; echo 0 > f; echo key > key; mkdir data")
+    shell(work / "data", "for n in $(seq 501); do echo $n > $n; done; touch -t 202001010000 *")
+    session, turn = await start()
+    point = await turn(run(f"{move}; echo 1 > new"))
+    expected = tree(work)
+    del expected["new"]
+    assert (await session.rewind(point, files=True)).not_undone
+    assert tree(work) == expected
+
+
+async def test_a_commit_in_a_sandboxed_worktree_is_listed(host, work, model):
+    harness = await host(model, tools=coding_tools(), launcher=sandbox())
+    session = await harness.create_session(work_dir=start_repository(work), worktree=True)
+    assert not (await session.preview_rewind(await model.turn(session, run("git log")))).not_undone
+    point = await model.turn(session, run("echo 1 > f; git add f; git commit -qm f"))
+    assert [note.split()[0] for note in (await session.preview_rewind(point)).not_undone] == [
+        ".git"
+    ]
+
+
+def _is_watched():
+    with suppress(psutil.Error):
+        return any("snapshots.watcher" in str(k.cmdline()) for k in psutil.Process().children())
+
+
+async def test_a_command_that_never_ran_is_not_listed(start, work, home, model):
+    session, turn = await start()
+    await turn(write("f"))
+    [store] = home.glob("sessions/s/snapshots/*")
+    with Store(str(store), str(work)).locked():  # so the first look cannot end
+        model.next.append(run("touch never"))
+        await session.prompt("Go.")
+        while not _is_watched():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await session.interrupt()
+    rewind = await session.rewind(await last_turn(session), files=True)
+    assert (rewind.not_undone, list(tree(work))) == ((), ["f"])
+
+
+async def test_a_task_of_an_earlier_turn_is_undone_during_calls_and_listed(start, work):
+    session, turn = await start()
+    await turn(run("read line; echo $line > f; sleep 600", yield_time_ms=0))
+    [task] = payloads(await session.history(), "background.started")
+    point = await turn(
+        [
+            run("touch waiting; until test -s f; do sleep 0.01; done"),
+            call("input_command", process_id=task.task_id, chars="go\n", yield_time_ms=0),
+        ]
+    )
+    rewind = await session.rewind(point, files=True)
+    assert "waiting" in rewind.restored
+    assert rewind.not_undone == (f"the background task {task.task_id}, which still runs",)
+
+
+@pytest.mark.parametrize("is_in_system", [True, False])
+async def test_git_is_found_but_not_in_the_work_folder(
+    start, work, tmp_path, monkeypatch, is_in_system
+):
+    shell(work, f"mkdir bin; printf '#!/bin/sh\\n: > {tmp_path}/ran' > bin/git; chmod +x bin/git")
+    monkeypatch.setenv("PATH", f"{work}/bin:{os.environ['PATH']}")
+    if not is_in_system:
+        monkeypatch.setattr("callboard.snapshots.store.SYSTEM_PATH", str(tmp_path))
+    session, turn = await start()
+    point = await turn(write("f"), run("echo 1 > g"))
+    assert not (tmp_path / "ran").exists()
+    assert (await session.rewind(point, files=True)).restored == ("f", "g")
+
+
+async def test_sessions_on_one_folder_undo_only_their_own_turns(host, work, model):
+    harness = await host(model, tools=coding_tools())
+    one, two = [await harness.create_session(work_dir=work) for _ in range(2)]
+    first = await model.turn(one, run("echo 1 | tee one both"))
+    second = await model.turn(two, run("echo 2 | tee two both"))
+    assert (await one.rewind(first, files=True)).conflicts == ("both",)
+    assert (await two.rewind(second, files=True)).restored == ("both", "two")
+    assert {path: data for path, (_, data) in tree(work).items()} == {"both": b"1\n"}
+
+
+@pytest.mark.parametrize(
+    ("bound", "why"),
+    [
+        ("scan.MAX_FILES", "files"),
+        ("scan.MAX_FOLDER_BYTES", "MiB"),
+        ("store.MAX_STORE_BYTES", "fill"),
+    ],
+)
+def test_a_look_past_a_bound_is_refused(work, tmp_path, monkeypatch, bound, why):
+    shell(work, "for n in 1 2 3; do echo $n > $n; done")
+    store = Store(str(tmp_path / "store"), str(work))
+    store.create()
+    Scan(store, str(work), ())
+    monkeypatch.setattr(f"callboard.snapshots.{bound}", 2)
+    with pytest.raises(SnapshotError, match=why):
+        Scan(store, str(work), ())
