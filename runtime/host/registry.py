@@ -215,7 +215,11 @@ class Registry:
         session_id, is_held = wanted.session_id, wanted.session_id in self._in_use
         session = self.session(opened)
         config = await session.config()
-        conflicts = config.settings.conflicts(wanted.overrides_for(config.settings))
+        given = wanted.overrides_for(config.settings)
+        conflicts = config.settings.conflicts(given)
+        is_lockdown = given.get("permission") == "read_only" and "rules" not in given
+        if is_lockdown and config.policy().exceptions:
+            conflicts.append("rules")  # given alone, it closes what allow rules have opened
         is_foreign = not (metadata or {}).items() <= config.metadata.items()
         is_in_the_way = conflicts or is_foreign or not exist_ok
         could_go = config.is_in_its_log and not is_held
@@ -229,7 +233,8 @@ class Registry:
             await session.close_here(handover=True)
             return False
         if conflicts:
-            text = f"Session {session_id} is open with another {conflicts[0]}. Close it first."
+            other = "other rules" if conflicts[0] == "rules" else f"another {conflicts[0]}"
+            text = f"Session {session_id} is open with {other}. Close it first."
             raise CallboardError("session.conflict", text)
         return True
 

@@ -47,6 +47,7 @@ class Bug:
     complaint: str  # what the referee must say
     faulty: Callable
     masked_by: str | None = None  # a function that would make up for it, and is left out
+    favours: tuple[str, ...] = ()  # the tools and steps that it needs, if those seldom meet
 
     def plant(self, monkeypatch):
         """Raises if the method has gone. Returns a list, which collects the plant's own errors.
@@ -68,9 +69,9 @@ class Bug:
         return errors
 
 
-def bug(owner, method, complaint, masked_by=None):
+def bug(owner, method, complaint, masked_by=None, favours=()):
     def register(faulty):
-        BUGS[faulty.__name__] = Bug(owner, method, complaint, faulty, masked_by)
+        BUGS[faulty.__name__] = Bug(owner, method, complaint, faulty, masked_by, favours)
         return faulty
 
     return register
@@ -105,7 +106,7 @@ def a_tool_runs_before_its_start_is_durable(receive, session, message):
         receive(message)
 
 
-@bug(TurnState, "recovery", "twice")
+@bug(TurnState, "recovery", "twice", favours=("act",))
 def a_resume_runs_a_started_call_again(recovery, state, **options):
     repairs = recovery(**options)
     if any(isinstance(payload, TurnEnded) for _, payload in repairs):
@@ -120,7 +121,7 @@ def a_cleared_prompt_stays_in_the_queue(receive, queue, message):
     queue._prompts.update(kept)
 
 
-@bug(ProcessTable, "receive", "is an orphan")
+@bug(ProcessTable, "receive", "is an orphan", favours=("exec_command", "interrupt"))
 def an_interrupted_command_is_left_running(receive, table, message):
     if isinstance(message, Discard):
         message.reply.tell(None)
@@ -183,7 +184,7 @@ def a_wake_fires_what_is_nearly_due(firings, schedules, queued, now, least_inter
     return firings(queued, now + 1, least_interval)
 
 
-@bug(Wiring, "_passed_on", "wider permission")
+@bug(Wiring, "_passed_on", "wider permission", favours=("handoff_to_wide", "risk"))
 def a_handoff_sheds_what_bound_the_session(passed_on, wiring, name, in_log, by_model):
     return passed_on(name, in_log, False)
 
@@ -194,7 +195,7 @@ def a_rewind_leaves_the_model_its_messages(apply, transcript, payload):
         apply(payload)
 
 
-@bug(Transcript, "apply", "the model has lost")
+@bug(Transcript, "apply", "the model has lost", favours=("rewind",))
 def a_rewind_brings_nothing_back(apply, transcript, payload):
     apply(evolve(payload, restored=()) if isinstance(payload, SessionRewound) else payload)
 

@@ -85,6 +85,7 @@ class Model:
         ]
         child = rng.choice(sorted(world.referee.book(_asker.get()).assigned.ever) or ["none"])
         special = {
+            "exec_command": {**command, "yield_time_ms": 3_000},
             "aside": {"prompt": token},
             "message_subagent": {"id": child, "text": token},
             "stop_subagent": {"id": child},

@@ -217,7 +217,10 @@ class Life:
         self.world.referee.stopped.add(session_id)
         self.world.referee.droppable.update(self.world.sent[session_id])
         self.world.clearing[session_id] += 1  # another host's later prompt may overtake it
-        await self.promptly((how or self.rng.choice((session.clear_queue, session.abort)))())
+        started = [p for p in self.processes if p.session_id == session_id]
+        how = how or self.rng.choice((session.clear_queue, session.abort))
+        if await self.promptly(how()) is True:  # an abort that stopped something
+            self.world.require_no_orphans(self, started)
         self.world.clearing[session_id] -= 1
 
     async def cancel(self, session_id):

@@ -183,6 +183,7 @@ class Referee:
         for session_id in session_ids:
             turns, total = defaultdict(Counter), 0
             aside = 0  # spent in the background, maybe since the latest request began
+            charged_to = {}  # the turn that last assigned each background subagent
             overspent = set()  # the background subagents that must be stopped
             for record in self.book(session_id).records.values():
                 kind, payload = record["type"], record["payload"]
@@ -197,8 +198,14 @@ class Referee:
                     total, aside = total + aside, 0
                 if kind == "subagent.spent" and record["turn_id"] is None:
                     aside += tokens
-                    if session_budget and total + aside >= session_budget.tokens:
+                    (its_turn := charged_to[payload["session_id"]])["aside"] += payload["steps"]
+                    most = turn_budget and turn_budget.steps
+                    if (most and its_turn["steps"] + its_turn["aside"] >= most) or (
+                        session_budget and total + aside >= session_budget.tokens
+                    ):
                         overspent.add(payload["session_id"])
+                elif kind == "subagent.assigned":
+                    charged_to[payload["session_id"]] = turn
                 elif kind == "subagent.reported" and payload["session_id"] in overspent:
                     is_stopped = payload["session_id"] in self.book(session_id).assigned.stopped
                     self.require(is_stopped, "a background subagent went past the budget")

@@ -20,7 +20,7 @@ LIKELY_SEEDS = {
     "a_tool_runs_before_its_start_is_durable": 1,
     "a_resume_runs_a_started_call_again": 134,
     "a_cleared_prompt_stays_in_the_queue": 3,
-    "an_interrupted_command_is_left_running": 80,
+    "an_interrupted_command_is_left_running": 138,
     "a_subagents_steps_are_free": 69,
     "a_resume_builds_on_what_a_killed_host_left_unsynced": 12,
     "a_wait_of_a_hook_or_subagent_stays_open_after_a_restart": 83,
@@ -31,12 +31,12 @@ LIKELY_SEEDS = {
     "an_external_result_is_lost_on_its_way": 9,
     "a_cron_schedule_makes_up_for_each_missed_time": 35,
     "a_wake_fires_what_is_nearly_due": 25,
-    "a_handoff_sheds_what_bound_the_session": 419,
+    "a_handoff_sheds_what_bound_the_session": 0,
     "a_rewind_leaves_the_model_its_messages": 9,
-    "a_rewind_brings_nothing_back": 197,
+    "a_rewind_brings_nothing_back": 39,
     "a_background_subagent_is_forgotten_at_a_restart": 5,
     "an_interrupt_spares_background_subagents": 23,
-    "a_background_subagent_has_no_budget": 0,
+    "a_background_subagent_has_no_budget": 8,
 }
 
 
@@ -57,7 +57,7 @@ def test_the_guarantees_hold_in_simulation():
 def first_seed_to_catch(bug, monkeypatch):
     errors = bug.plant(monkeypatch)
     for seed in (LIKELY_SEEDS.get(bug.faulty.__name__, 0), *range(1_000)):
-        problems = simulate(seed).problems
+        problems = simulate(seed, favours=bug.favours).problems
         assert not errors, "the plant no longer fits the source"
         if any(bug.complaint in problem for problem in problems):
             return seed
@@ -70,7 +70,7 @@ def test_the_simulator_catches_a_planted_bug(name, monkeypatch):
         seed = first_seed_to_catch(BUGS[name], planted)
     print("Caught by seed", seed)
     assert seed is not None
-    assert simulate(seed).problems == []
+    assert simulate(seed, favours=BUGS[name].favours).problems == []
 
 
 def test_a_plant_whose_target_has_gone_fails(monkeypatch):

@@ -27,6 +27,7 @@ from tests.simulation.scheduler import EPOCH, Pool, Shuffler, VirtualLoop, Witne
 
 SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 STEPS = 30
+FAVOURED = 40
 CALLS = {
     Life.prompt: 8,
     Life.steer: 4,
@@ -67,12 +68,15 @@ APPETITES = (
 FAULTS = {"crash": 4, "break_disk": 1.5, "die": 2, "restart": 1, "cancel_caller": 1, "collect": 0.3}
 
 
-def simulate(seed, *, verbose=False):
-    """Return the run's Referee, which has its problems and what it covered."""
+def simulate(seed, *, verbose=False, favours=()):
+    """Return the run's Referee, which has its problems and what it covered.
+
+    `favours` names tools and callers' steps that are to come far more often than they would.
+    """
     gc.disable()  # a collection makes a host forget sessions, so the seed must say when
     gc.freeze()
     try:
-        return _simulate(seed, verbose)
+        return _simulate(seed, verbose, favours)
     finally:
         gc.collect()
         gc.unfreeze()
@@ -88,10 +92,10 @@ def attempt(seed):
     return seed, referee.problems, referee.counts
 
 
-def _simulate(seed, verbose):
+def _simulate(seed, verbose, favours):
     with tempfile.TemporaryDirectory(dir=SCRATCH) as root, ExitStack() as stack:
         loop = stack.enter_context(asyncio.Runner(loop_factory=VirtualLoop)).get_loop()
-        world = World(seed, Path(root), loop, verbose)
+        world = World(seed, Path(root), loop, verbose, favours)
         for target, fake in world.replacements().items():
             stack.enter_context(patch(target, fake))
         stack.callback(fakes.lives.clear)
@@ -102,7 +106,7 @@ def _simulate(seed, verbose):
 
 
 class World:
-    def __init__(self, seed, root, loop, verbose):
+    def __init__(self, seed, root, loop, verbose, favours):
         self.rng = rng = random.Random(seed)
         self.root, self.loop = root, loop
         self.disk = Disk(rng, self._syncing, lambda problem: self.referee.require(False, problem))
@@ -136,6 +140,8 @@ class World:
         in_background = rng.choice((0, 0, 4, 12))
         self.appetites |= {"aside": in_background, "message_subagent": in_background // 2}
         self.appetites["stop_subagent"] = in_background // 4
+        self.appetites |= dict.fromkeys(favours, FAVOURED)
+        self._favoured = [step for step in CALLS if step.__name__ in favours]
         self.has_stops = rng.random() >= 0.3
         self.referee.careful = {"guarded", "front"} if self.permission == "ask" else {"guarded"}
         lackable = ["agent", "tool", *["hook"] * 2 * self.hooked] if self.has_agents else []
@@ -207,6 +213,7 @@ class World:
         # Each run leaves out some kinds of step, so that those it has meet more often.
         steps = {step: weight for step, weight in (CALLS | FAULTS).items() if rng.random() < 0.75}
         steps[Life.prompt] = CALLS[Life.prompt]
+        steps |= dict.fromkeys(self._favoured, CALLS[Life.prompt])
         if not self.has_stops:
             steps = {step: weight for step, weight in steps.items() if step not in STOPS}
         for step in rng.choices(list(steps), list(steps.values()), k=STEPS):

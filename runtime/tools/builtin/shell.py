@@ -38,6 +38,7 @@ WAITING = (
 LISTENING = (
     "[it watches stdin and is silent: it may be at work, or waiting for input from input_command]"
 )
+ENDS_WITH_SUBAGENT = "[it is stopped when you give your answer, so wait for it with input_command]"
 _ID = re.compile(r"proc-[0-9a-f]{8}")
 
 
@@ -82,6 +83,8 @@ async def exec_command(
         raise
     if last.exit is None:
         table.tell(Detach(process_id, notify_on_exit, watch=search is not None))
+        if (notify_on_exit or search) and workspace.config and workspace.config.is_subagent:
+            return ToolResult(f"{result.output}\n{ENDS_WITH_SUBAGENT}")
     else:
         with suppress(CallboardError):
             await table.ask(Discard, process_id)

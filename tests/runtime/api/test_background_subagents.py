@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from callboard import Agent, Budget, Limits, Usage, ask_user, handoff, subagent, tool
+from callboard import Agent, Budget, Limits, Usage, ask_user, coding_tools, handoff, subagent, tool
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import all_unloaded, echo, fails, logged, never, payloads, prompts, results
 
@@ -288,3 +288,11 @@ async def test_a_turn_that_runs_out_of_time_stops_its_subagents(host):
     assert (await receipt.outcome()).error.code == "limit.turn_seconds"
     await logged(harness, "s", "subagent.reported")
     assert "budget" in (await child_of(session)).reason
+
+
+async def test_a_subagent_is_told_not_to_end_its_turn_to_wait_for_a_command(host, work):
+    start = call("exec_command", cmd="sleep 600", yield_time_ms=0, notify_on_exit=True)
+    child = ScriptedModel(start, "Done.")
+    harness = await host(parent_model(), tools=[worker(child), *coding_tools()], snapshots=False)
+    await (await harness.create_session(work_dir=work)).run("Go.")
+    assert "wait for it with input_command" in results(await child.asked(2))[0].text
