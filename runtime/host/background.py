@@ -53,6 +53,8 @@ class BackgroundRun:
         except Suspend:
             return None
         except CallboardError as error:
+            if error.code == "harness.closed":  # as it was being loaded
+                return None
             result = ToolResult(error.message, "failed")
         if result.stop_reason != "completed":
             await self._read_last_spending()
