@@ -8,9 +8,8 @@ No file changes before the first event is durable. A load that finds only that o
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
 from attrs import define
 
@@ -37,14 +36,14 @@ class Rewinds:
         if self.work and not self.work.done():
             reply.fail(busy("another rewind is under way"))
         else:
-            self._hold_for(reply, self._rewind(request, rewinder))
+            self._hold_for(reply, partial(self._rewind, request, rewinder))
 
     def finish(self, rewound: events.SessionRewound, rewinder: own.Rewinder) -> None:
-        self._hold_for(Nobody(), self._restore(rewound, rewinder))
+        self._hold_for(Nobody(), partial(self._restore, rewound, rewinder))
 
-    def _hold_for(self, reply: Reply[Rewind], work: Coroutine[Any, Any, Rewind]) -> None:
+    def _hold_for(self, reply: Reply[Rewind], work: Callable[[], Awaitable[Rewind]]) -> None:
         self._queue.tell(Hold())
-        self.work = self._session.spawn(work, partial(own.Finished, reply))
+        self.work = self._session.spawn(work(), partial(own.Finished, reply))
         self.work.add_done_callback(lambda _: self._queue.tell(Release()))
 
     async def _rewind(self, request: RewindSession, rewinder: own.Rewinder) -> Rewind:

@@ -165,6 +165,7 @@ class SessionState:
                 self._guard(TENANT)
             case events.LogRepaired() if payload.lost_events:  # one may have narrowed its settings
                 self._guard(DAMAGED)
+                self.subagents.stop_for_damage()
             case events.BackgroundStarted(task_id=task_id, command=command):
                 self.tasks[task_id] = BackgroundTask(
                     id=task_id, command=command, status="running", started_at=event.ts

@@ -83,6 +83,13 @@ class Subagents(dict[str, Subagent]):
                 child.answers[id_of(payload), kind_of(payload)] = payload
                 child.is_suspended, child.news = False, child.news + 1
 
+    def stop_for_damage(self) -> None:
+        """A record that is lost may have stopped one, or narrowed its settings."""
+        for child in self.at_work.values():
+            self.apply(
+                child, events.SubagentStopped(session_id=child.id, reason="damage to the log")
+            )
+
     def _reported(self, child: Subagent, report: events.SubagentReported, now: float) -> None:
         child.reported_seq, child.answers = report.child_seq, {}
         for key in report.tool_use_ids:

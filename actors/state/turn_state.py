@@ -158,6 +158,10 @@ class TurnState:
                 self.granted += payload.rules
             case events.SessionAgent():
                 self.granted = ()  # they were for another agent's tools
+            case events.LogRepaired() if payload.lost_events:
+                self.subagents.stop_for_damage()
+                if self.turn:  # one may have been a call's start
+                    self.turn.outcome = self.turn.outcome or "interrupted"
             case events.SubagentUnheard():
                 self.untold.append(payload.text)
             case events.SessionName():
@@ -220,8 +224,6 @@ class TurnState:
                 turn.cost += payload.cost
             case events.UserInterrupted():
                 turn.outcome = "interrupted"
-            case events.LogRepaired() if payload.lost_events:  # one may have been a call's start
-                turn.outcome = turn.outcome or "interrupted"
             case events.OutputRejected():
                 turn.rejections += (payload.reason,)
                 turn.final = None

@@ -218,9 +218,12 @@ class TurnKernel(Actor[own.KernelMessage]):
             queue.tell(commands.Demand())
 
     def _continue(self, prompt: commands.Prompt | None) -> None:
-        if self._phase is Phase.PAUSED and not self._closers:
-            if self._turn.is_paused:
-                self._record(events.TurnResumed(seconds=self._turn.seconds))
+        if self._phase is not Phase.PAUSED or self._closers:
+            return
+        if self._turn.is_paused:  # a death counts only if the log shows the turn as running
+            self._record(events.TurnResumed(seconds=self._turn.seconds))
+            self._session.tell(Acknowledge(self.address, own.Continue(prompt)))
+        else:
             self._limits = TurnLimits(self.address, self._state, self._setup, prompt)
             unstarted = [call.request for call in self._state.calls.values() if not call.runs]
             self._setup.toolbox.screen([], self._state.seen.files)

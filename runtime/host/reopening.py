@@ -56,7 +56,7 @@ async def reopen(
     changes = [*filter(None, [new_agent]), *_changes(stored, in_log, is_first_load)]
     repairs: Records = [(None, ended) for ended in state.lost_tasks()]
     if not stored.config.refusal or is_orphan or not (stays or stored.config.is_carried):
-        repairs += [*closing, *await _quarantine(stored, closing)]
+        repairs += await _with_any_quarantine(stored, closing)
     elif stored.purpose is Purpose.CONTINUE and (turn := turn_state.turn) and not turn.is_paused:
         paused = events.TurnPaused(seconds=turn.seconds, cut=turn_state.work_under_way())
         repairs.append((turn.id, paused))  # for a fit load
@@ -133,8 +133,11 @@ def _changes(
     return changes
 
 
-async def _quarantine(stored: StoredSession, closing: Records) -> Records:
-    """A subagent's deaths count against the call that it serves."""
+async def _with_any_quarantine(stored: StoredSession, closing: Records) -> Records:
+    """A subagent's deaths count against the call that it serves.
+
+    The verdict comes first. If a torn write kept only the pause, the next load would see no death.
+    """
     for turn_id, resumed in closing:
         if isinstance(resumed, events.TurnResumed) and resumed.cut and not stored.config.parent:
             verdict = await fitness.verdict_on_deaths(
@@ -142,5 +145,7 @@ async def _quarantine(stored: StoredSession, closing: Records) -> Records:
             )
             if verdict:
                 stored.refuse(fitness.quarantined(stored.id, verdict.reason))
-                return [(turn_id, events.TurnPaused(seconds=resumed.seconds)), (None, verdict)]
-    return []
+                rest = (record for record in closing if record[1] is not resumed)
+                paused = events.TurnPaused(seconds=resumed.seconds)
+                return [(None, verdict), *rest, (turn_id, paused)]
+    return closing

@@ -20,6 +20,8 @@ class Assigned:
             self.ever.add(child)
         elif kind == "subagent.stopped":
             self.stopped.add(child)
+        elif kind == "log.repaired" and payload["lost_events"]:
+            self.stopped.update(self.open)
         elif kind == "subagent.spent" and child in self.ever:
             if payload["child_seq"] in self._spent[child]:
                 yield f"a request of {child} was counted twice"

@@ -4,7 +4,17 @@ import pytest
 
 from callboard import Agent, Budget, Limits, Usage, ask_user, coding_tools, handoff, subagent, tool
 from callboard.testing import Reply, ScriptedModel, call
-from tests.support import all_unloaded, echo, fails, logged, never, payloads, prompts, results
+from tests.support import (
+    all_unloaded,
+    echo,
+    fails,
+    log_of,
+    logged,
+    never,
+    payloads,
+    prompts,
+    results,
+)
 
 START = call("subagent", prompt="Dig.")
 
@@ -296,3 +306,18 @@ async def test_a_subagent_is_told_not_to_end_its_turn_to_wait_for_a_command(host
     harness = await host(parent_model(), tools=[worker(child), *coding_tools()], snapshots=False)
     await (await harness.create_session(work_dir=work)).run("Go.")
     assert "wait for it with input_command" in results(await child.asked(2))[0].text
+
+
+async def test_damage_to_its_parents_log_stops_it(host, home):
+    harness = await host(
+        parent_model(), tools=[worker(child := ScriptedModel(Reply(hold=never())))]
+    )
+    await (await harness.create_session(id="s")).run("Go.")
+    await child.asked()
+    await harness.close()
+    lines = log_of(home).read_bytes().splitlines(keepends=True)
+    log_of(home).write_bytes(b"".join([*lines[:-2], b"\0\0\n", lines[-1]]))
+    harness = await host(ScriptedModel(), tools=[worker(child := ScriptedModel())])
+    session = await harness.resume_session("s")
+    await logged(harness, "s", "subagent.reported")
+    assert ((await child_of(session)).status, child.requests) == ("killed", [])

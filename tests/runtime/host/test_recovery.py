@@ -430,3 +430,19 @@ async def test_a_death_still_counts_if_a_back_office_has_the_log_next(host, home
     history = await logged(service, "s", "turn.ended")
     assert "turn.paused" in types(history)
     assert [each.cut for each in payloads(history, "turn.resumed")] == [("",)]
+
+
+async def test_three_deaths_in_a_model_request_make_a_quarantine_that_survives_a_torn_write(
+    host, home
+):
+    for life in range(4):
+        harness = await host(model := ScriptedModel(Reply(hold=never())), agents=[A], home_dir=home)
+        if life == 0:
+            await (await harness.create_session(id="s", agent="a")).prompt("Go.")
+        await (model.asked() if life < 3 else logged(harness, "s", "session.quarantined"))
+        shutil.copytree(home / "sessions", (home := home.with_name(f"{life}")) / "sessions")
+        await harness.close()
+    lines = log_of(home).read_bytes().splitlines(keepends=True)
+    log_of(home).write_bytes(b"".join(lines[:-1]))
+    harness = await host(ScriptedModel(), agents=[A], home_dir=home)
+    assert (await (await harness.resume_session("s")).status()).state == "quarantined"
