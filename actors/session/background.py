@@ -38,7 +38,7 @@ class _Run:
     work: own.SubagentRun
     wiring: own.Wiring  # which it began with
     news: int  # its subagent's count then
-    is_over: bool = False  # and its report is on its way to the log
+    task: asyncio.Future[Any]  # if it is done, its report is on its way to the log
 
 
 @frozen
@@ -139,8 +139,10 @@ class Background:
         work = wiring.subagent_run(
             self._opened, assignment, lambda news: address.tell(own.ForBackground(news))
         )
-        self._runs[child.id] = _Run(work, wiring, child.news)
-        self._session.spawn(work.report(), lambda r: own.ForBackground(own.RunEnded(child.id, r)))
+        task = self._session.spawn(
+            work.report(), lambda report: own.ForBackground(own.RunEnded(child.id, report))
+        )
+        self._runs[child.id] = _Run(work, wiring, child.news, task)
 
     def receive(self, message: own.FromSubagent | own.RunEnded | Expire | Close) -> None:
         match message:
@@ -178,7 +180,6 @@ class Background:
             self._askers.pop(wait.id, None)
         ending = [wait.unanswered() for wait in waits if report or not wait.lasts]
         if report:
-            run.is_over = True
             self._record(ending)
             self._kernel.tell(SubagentNews(report))
         else:
@@ -261,7 +262,8 @@ class Background:
         return max(self._leave_at - self._session.dispatcher.loop.time(), 0)
 
     def _check_closed(self) -> None:
-        if self._closed and all(run.is_over for run in self._runs.values()):
+        """It goes by the tasks, since a crash of the Session may have taken a `RunEnded`."""
+        if self._closed and all(run.task.done() for run in self._runs.values()):
             self._closed.tell(None)
 
 

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from callboard import Agent, Budget, Limits, Usage, ask_user, coding_tools, handoff, subagent, tool
+from callboard.actors.session.background import Background
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import (
     all_unloaded,
@@ -321,3 +322,19 @@ async def test_damage_to_its_parents_log_stops_it(host, home):
     session = await harness.resume_session("s")
     await logged(harness, "s", "subagent.reported")
     assert ((await child_of(session)).status, child.requests) == ("killed", [])
+
+
+async def test_its_result_survives_a_crash_of_the_session_that_was_taking_it(
+    host, monkeypatch, crashes
+):
+    def crash_once(*_):
+        monkeypatch.setattr(Background, "_run_ended", run_ended)
+        raise RuntimeError("planted")
+
+    run_ended, done = Background._run_ended, asyncio.Event()
+    monkeypatch.setattr(Background, "_run_ended", crash_once)
+    harness = await host(parent_model(), tools=[worker(ScriptedModel(Reply("Gold.", hold=done)))])
+    await (await harness.create_session(id="s")).run("Go.")
+    done.set()
+    [notice] = notices(await logged(harness, "s", "turn.ended", 2))
+    assert notice.endswith("Gold.")
