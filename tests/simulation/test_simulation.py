@@ -46,6 +46,10 @@ def test_the_guarantees_hold_in_simulation():
         referee = simulate(seed)
         assert not referee.problems, f"python -m tests.simulation --replay {seed}"
         covered += referee.counts
+    for seed in range(60):
+        referee = simulate(seed, favours=("aside", "fetch"))
+        assert not referee.problems, f"seed {seed}, with background subagents that wait"
+        covered += referee.counts
     rare = ("log.repaired", "session.forked", "question.answered", "crash of ToolRunner", "kills")
     rare += ("subagent.spent", "limit.reached", "ended as limit", "tool.screened")
     rare += ("waits of running work", "firings", "tool.submitted", "tool.resumed", "session.agent")

@@ -6,7 +6,7 @@ import { action, h, keyed } from "./dom.js";
 const until = (deadline) => deadline && h("span.muted", `until ${new Date(deadline * 1000).toLocaleTimeString()}`);
 
 export function asks(api) {
-  function approval({ tool_use_id, tool_name, input, deadline, reason, replaces, suggested_rules }) {
+  function approval({ tool_use_id, tool_name, input, deadline, reason, replaces, suggested_rules = [] }) {
     // The model gets a reason only with a denial, so an approval must not seem to carry one.
     const oninput = () => (approve.disabled = forGood.disabled = feedback.value !== "");
     const feedback = h("input", { placeholder: "Why deny?", "aria-label": "Reason to deny", oninput });

@@ -321,4 +321,4 @@ async def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "acp", None)
     monkeypatch.delitem(sys.modules, "callboard.acp.stdio", raising=False)
     with fails("acp.extra_missing", r"pip install '\.\[acp\]'"):
-        await serve_editor(None, None, None, None)
+        await serve_editor(None, None, None, None, None)
