@@ -126,7 +126,8 @@ class Scheduler(Actor[SchedulerMessage]):
         self._waking.clear()
         self._found.clear()
         for session_id, timer in self._timers.items():
-            if timer.when() <= self.dispatcher.loop.time():
+            # uvloop's timer has no `when` if it was due at once.
+            if not hasattr(timer, "when") or timer.when() <= self.dispatcher.loop.time():
                 self.address.tell(_Alarm(session_id, 0))
         if self._polls:
             self._poll_after(POLL)

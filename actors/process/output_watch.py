@@ -115,6 +115,7 @@ class OutputWatch(Actor[WatchMessage]):
         self._is_offering = self._is_finishing = self._is_over = False
         self._output_at = self._search_at = self._offer_at = self._followed_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0  # uvloop's shortest timers have no `when`
 
     def receive(self, message: WatchMessage) -> None:
         match message:
@@ -240,8 +241,8 @@ class OutputWatch(Actor[WatchMessage]):
         if self._is_finishing or time <= now:
             return True
         if self._timer:
-            if self._timer.when() <= time:
+            if self._timer_at <= time:
                 return False
             self._timer.cancel()
-        self._timer = self.after(time - now, _Tick())
+        self._timer, self._timer_at = self.after(time - now, _Tick()), time
         return False

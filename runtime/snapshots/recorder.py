@@ -97,6 +97,7 @@ class Recorder:
     ) -> None:
         store, top = self._store, self._work_dir
         try:
+            self._store.create()
             inside = [str(path.relative_to(top)) for path in hidden() if path.is_relative_to(top)]
             where = {"store": store.path, "git": store.program, "folder": str(top)}
             watcher.start(**where, step=step, mark=mark, hidden=inside)

@@ -50,9 +50,10 @@ class Store:
         os.makedirs(self.path, 0o700, exist_ok=True)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, *, create: bool = True) -> Iterator[None]:
         """Whoever looks at the folder for the journal holds this, so that its order is true."""
-        self.create()
+        if create:
+            self.create()
         fd = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)

@@ -2,7 +2,8 @@
 
 As a process, it takes no time from the host's interpreter, and still records a command whose host
 is killed. It reads its orders as a line, and prints a line when the command may start. One more
-line, or the end of its input, says that the command is over.
+line, or the end of its input, says that the command is over. It never makes the store, so it cannot
+bring back that of a session which has been deleted meanwhile.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def main() -> None:
     top, hidden = orders["folder"], set(orders["hidden"])
     store = Store(orders["store"], top)
     store.program = orders["git"]
-    with store.locked():
+    with store.locked(create=False):
         mark = store.begin(orders["step"], top, orders["mark"])
         try:
             with _resting_after_slow_failure(store), _time_limit():
@@ -42,9 +43,7 @@ def main() -> None:
     with suppress(BrokenPipeError):
         os.write(1, b"\n")
     has_host = sys.stdin.readline()
-    if not os.path.isdir(store.path):  # the session has been deleted
-        return
-    with store.locked():
+    with store.locked(create=False):
         if not has_host:
             time.sleep(_KILLING_TIME)
         try:

@@ -17,6 +17,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import jsonschema  # noqa: F401  # so that no host spends its short life on the import
@@ -34,6 +35,7 @@ KILLS_PER_HOME = 10
 MOST_REQUESTS = 60  # before a kill
 HUNG = 60  # seconds; it only ends a run that would otherwise never end
 TAKEN_UP = b"!"  # the host has carried on the agents' sessions
+MARK = "KILLED_BY"  # in the environment of what this run's hosts start
 TOOLS = coding_tools()
 COMMANDS = (
     "true",
@@ -121,6 +123,16 @@ def commands_in(folder):
     return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(folder)]
 
 
+def wait_for_snapshots():
+    """The process that records a command outlives a killed host, for as long as that takes."""
+    for process in psutil.process_iter(["cmdline"]):
+        with suppress(psutil.Error):
+            is_watcher = any("snapshots.watcher" in word for word in process.info["cmdline"] or ())
+            if is_watcher and process.environ().get(MARK) == str(os.getpid()):
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.005)
+
+
 def kill_one(root, rng, totals):
     reading, writing = os.pipe()
     pid = start(root, writing)
@@ -167,6 +179,7 @@ def audit(root, totals):
 
 def main(count):
     logging.getLogger("callboard").addFilter(lambda r: "is quarantined" not in r.getMessage())
+    os.environ[MARK] = str(os.getpid())
     rng, totals = random.Random(0), Counter()
     while totals["kills"] < count:
         (root := Path(tempfile.mkdtemp(prefix="kills-")).resolve()).joinpath("work").mkdir()
@@ -177,6 +190,7 @@ def main(count):
         except AssertionError as error:
             error.add_note(f"The logs are kept in {root}")
             raise
+        wait_for_snapshots()
         shutil.rmtree(root)
     for name, value in totals.items():
         print(f"{value:>8,} {name}")
