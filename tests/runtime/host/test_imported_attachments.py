@@ -41,6 +41,7 @@ class ImagesApart(FileStore):
 
 @pytest.fixture
 async def apart(home):
+    """Ask for it before `host`, which needs its threads to close it."""
     threads = Threads()
     yield ImagesApart(home / "sessions", threads, fsync=False)
     await threads.close()
@@ -99,7 +100,7 @@ async def test_postgresql_stores_them_with_the_log(host, url, monkeypatch):
 
 
 @pytest.mark.parametrize("is_cleared", [True, False])
-async def test_a_store_that_takes_them_apart_loses_none(host, apart, monkeypatch, is_cleared):
+async def test_a_store_that_takes_them_apart_loses_none(apart, host, monkeypatch, is_cleared):
     harness = await host(model := ScriptedModel("ok"), store=apart)
     with monkeypatch.context() as patch, fails("store.unavailable"):
         patch.setattr(apart, "put_image", unavailable)
@@ -110,7 +111,7 @@ async def test_a_store_that_takes_them_apart_loses_none(host, apart, monkeypatch
     assert await bill_of(harness, model) == BILL
 
 
-async def test_another_session_with_the_same_id_gets_none(host, apart, home):
+async def test_another_session_with_the_same_id_gets_none(apart, host, home):
     harness = await host(ScriptedModel(), store=apart)
     await (await harness.create_session(id="s", history=[user()])).close()
     await harness.create_session(id="s", exist_ok=True, history=HISTORY)
