@@ -193,9 +193,7 @@ class Background:
     # Waits
 
     def takes(self, answer: Answered) -> bool:
-        wait = self._state.waits.get(id_of(answer))
-        is_open = wait and wait.kind == kind_of(answer) and wait.deadline > time.time()
-        return bool(is_open and self._state.subagents.about(answer))
+        return bool(self._state.waits.answered_by(answer) and self._state.subagents.about(answer))
 
     def answer(self, reply: Reply[None], answer: Answered) -> None:
         wait = self._state.waits[id_of(answer)]

@@ -101,9 +101,9 @@ def screened(calls: Iterable[Call], found: Sequence[Payload] | BaseException) ->
 
 def wait_for(state: TurnState, answer: events.Answered) -> Wait:
     """The wait that this answers. Raises if it is not open."""
-    wait_id, kind = id_of(answer), kind_of(answer)
-    if (wait := state.waits.get(wait_id)) and wait.kind == kind and wait.deadline > time.time():
+    if wait := state.waits.answered_by(answer):
         return wait
+    wait_id, kind = id_of(answer), kind_of(answer)
     if owner_of(wait_id) not in state.used_call_ids and owner_of(wait_id) not in state.subagents:
         raise CallboardError(f"{kind}.not_found", f"There is no {kind} {wait_id[:80]!r}.")
     raise CallboardError(

@@ -90,6 +90,13 @@ class Waits(dict[str, Wait]):
         for wait in list(filter(has_ended, self.values())):
             del self[wait.id]
 
+    def answered_by(self, answer: Answered) -> Wait | None:
+        """The wait that this would end, if that is open and its time has not run out."""
+        wait = self.get(id_of(answer))
+        return (
+            wait if wait and wait.kind == kind_of(answer) and wait.deadline > time.time() else None
+        )
+
     def overdue(self) -> list[Wait]:
         return [wait for wait in self.values() if wait.deadline <= time.time()]
 
