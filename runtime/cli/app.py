@@ -86,10 +86,10 @@ def chat(
     Args:
         continue_: Go on with the session that was last used in the work folder.
     """
-    check_flags(app, agent, **asdict(rules))
     check_flags(
         app,
         agent,
+        **asdict(rules),
         permission=permission,
         sandbox=sandbox,
         sandbox_network=sandbox_network,
@@ -159,11 +159,11 @@ def run(
         instructions: The session's system prompt, in place of the one that it has.
     """
     budgets.check()
-    check_flags(app, agent, store=store)
-    check_flags(app, agent, **asdict(rules))
     check_flags(
         app,
         agent,
+        store=store,
+        **asdict(rules),
         permission=permission,
         sandbox=sandbox,
         sandbox_network=sandbox_network,
