@@ -7,6 +7,7 @@ import { icon, iconButton } from "./icons.js";
 import { toggleTheme } from "./theme.js";
 
 const PAGE = 100;
+const WATCHED = ["status.update", "session.created", "session.closed", "session.deleted", "session.forked", "session.name", "prompt.queued"];
 
 export function sidebar(signOut, signal) {
   const infos = new Map();
@@ -101,6 +102,7 @@ export function sidebar(signOut, signal) {
 
   return {
     element,
+    types: WATCHED,
     redraw,
     onWatched,
     onWatch() {

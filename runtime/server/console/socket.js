@@ -2,7 +2,6 @@
 
 import { BASE, request, token } from "./api.js";
 
-const WATCHED = ["status.update", "session.created", "session.closed", "session.deleted", "session.forked", "session.name", "prompt.queued"];
 const LONGEST_WAIT = 5000;
 const LONGEST_SILENCE = 20000;
 
@@ -15,7 +14,7 @@ export class Socket {
   #heard = true;
   #timer;
 
-  /** `onState(connected)`, `onWatch()` as each watch begins, and `onWatched(sessionId, event)`. */
+  /** The `types` to watch, `onState(connected)`, `onWatch()` as each watch begins, and `onWatched(sessionId, event)`. */
   constructor(listener) {
     this.listener = listener;
     this.#connect();
@@ -79,7 +78,7 @@ export class Socket {
   }
 
   #watch() {
-    this.#send({ type: "watch", types: WATCHED }, () => this.listener.onWatch());
+    this.#send({ type: "watch", types: this.listener.types }, () => this.listener.onWatch());
   }
 
   #resume(id) {

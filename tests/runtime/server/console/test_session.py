@@ -1,78 +1,25 @@
-"""The console, in a real Chromium. Set SCREENSHOTS to a folder to keep a picture of each page."""
-
 import asyncio
 import json
-import os
-import shutil
-from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from callboard import Agent, ToolError, Usage, ask_user, coding_tools, external_tool, tool
 from callboard.model import ModelError, TextDelta
-from callboard.server import CONSOLE_DIR
 from callboard.testing import Reply, call
-from tests.support import cut_log_after, echo, log_of, missing, never, prompts, results
+from tests.support import cut_log_after, echo, log_of, never, prompts, results
+from tests.support.console import (
+    PHONE,
+    button,
+    open_session,
+    photograph,
+    send,
+    start_session,
+    transcript,
+)
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=20_000)
-PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
-
-
-@pytest.fixture
-async def browse():
-    """Opens a page. A script error, or a request to another server, fails the test."""
-    program = shutil.which("chromium") or missing("Chromium")
-    problems = []
-    async with async_playwright() as playwright, AsyncExitStack() as stack:
-        browser = await playwright.chromium.launch(executable_path=program)
-        stack.push_async_callback(browser.close)
-
-        async def open_page(api, fragment=None, **options):
-            page = await browser.new_page(**{"viewport": {"width": 1280, "height": 860}, **options})
-            page.on("pageerror", problems.append)
-            page.on("dialog", problems.append)
-            page.on("request", lambda r: r.url.startswith(api.address) or problems.append(r.url))
-            await page.goto(f"{api.address}/#{fragment or f'token={api.token}'}")
-            return page
-
-        yield open_page
-    assert problems == []
-
-
-@pytest.fixture
-def console(serve):
-    return lambda *steps, port=0, **options: serve(
-        *steps, server={"web_assets_dir": CONSOLE_DIR, "port": port}, **options
-    )
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def transcript(page):
-    return page.get_by_role("log")
-
-
-async def start_session(page, text):
-    await page.get_by_role("link", name="New session").click()
-    await expect(page.locator(".at-list")).to_have_count(0)  # the page has been drawn afresh
-    await page.get_by_label("First prompt").fill(text)
-    await button(page, "Start session").click()
-    await expect(transcript(page)).to_contain_text(text)
-
-
-async def send(page, text, how="Send"):
-    await page.get_by_label("Prompt", exact=True).fill(text)
-    await button(page, how).click()
-
-
-async def photograph(page, name):
-    if folder := os.environ.get("SCREENSHOTS"):
-        await page.screenshot(path=f"{folder}/{name}.png")
 
 
 async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse, work):
@@ -224,31 +171,6 @@ async def test_a_question_a_steer_and_a_background_task_on_a_dark_phone(console,
     await expect(tasks.locator(".state")).not_to_have_text("running")
 
 
-async def test_signing_in_the_model_picker_and_the_host_page(server, console, browse):
-    server.script("From the other model.")
-    api = await console("Hello.")
-    page = await browse(api, "token=wrong")
-    await expect(page.locator("form")).to_contain_text("The server refused that token.")
-    await page.get_by_label("Token").fill(api.token)
-    await button(page, "Sign in").click()
-    await start_session(page, "Hi.")
-    await expect(page.get_by_role("navigation")).to_contain_text("Idle")
-
-    await page.get_by_label("Model").select_option("messages/m")
-    await expect(transcript(page)).to_contain_text("Model: messages/m")
-    await send(page, "Who is there?")
-    await expect(transcript(page)).to_contain_text("From the other model.")
-
-    await button(page, "Session actions").click()
-    await button(page, "Fork").click()
-    await expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(2)
-
-    await page.get_by_role("link", name="Host").click()
-    await expect(page.locator(".totals")).to_contain_text("Turns ended2")
-    await expect(page.locator(".charts svg")).to_have_count(4)
-    await photograph(page, "host")
-
-
 async def test_a_command_is_completed_and_leaves_the_composer_free(console, browse):
     summarised = asyncio.Event()
     api = await console("Hello.", Reply("A greeting.", hold=summarised), "Still here.")
@@ -296,18 +218,6 @@ async def test_a_denial_after_a_restart_reaches_the_model_and_both_tabs(console,
     await button(other, "Session actions").click()
     await button(other, "Close").click()
     await expect(page.locator(".dock")).to_have_text("This session is closed.Open again")
-
-
-async def open_session(api, browse, *texts, **options):
-    """Shows the session "s". Also returns the list of what the page asks the server to change."""
-    await api.ok("POST", "sessions", id="s")
-    for text in texts:
-        await api.ok("POST", "sessions/s/prompts", text=text)
-    page, changes = await browse(api, **options), []
-    await expect(page.get_by_role("status", include_hidden=True)).to_have_text("Connected")
-    await page.goto(f"{api.address}/#/sessions/s")
-    page.on("request", lambda r: r.method != "GET" and changes.append(r.url.partition("/s/")[2]))
-    return page, changes
 
 
 async def middle_of(control):
@@ -412,75 +322,6 @@ async def test_a_held_enter_is_one_press(console, browse):
     await expect(page.get_by_label("Prompt", exact=True)).to_have_value("/compact ")
 
 
-@pytest.mark.parametrize("failure", ["refused", "unanswered"])
-async def test_a_second_start_uses_the_new_folder_and_model_and_leaves_no_empty_session(
-    server, console, browse, work, failure
-):
-    server.script("From the other model.")
-    (work / "other").mkdir()
-    api = await console("From the first model.")
-    page = await browse(api)
-    await page.get_by_label("First prompt").fill("/nope" if failure == "refused" else "Hi.")
-    if failure == "unanswered":
-        await page.route("**/sessions/web_*{,/*}", lambda route: route.abort())
-    await button(page, "Start session").click()
-    await expect(page.get_by_role("alert")).not_to_be_empty()
-    await page.unroute_all()
-    if failure == "refused":
-        assert await api.ok("GET", "sessions") == []
-
-    await page.get_by_label("First prompt").fill("Hi.")
-    await page.get_by_label("Folder").fill("other")
-    await page.get_by_label("Model").select_option("chat/m")
-    await button(page, "Start session").click()
-    await expect(transcript(page)).to_contain_text("From the other model.")
-    assert [info["work_dir"] for info in await api.ok("GET", "sessions")] == [str(work / "other")]
-    await expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(1)
-
-
-async def test_a_start_whose_answer_was_lost_keeps_its_session_and_runs_once(console, browse):
-    async def lose_the_answer(route):
-        await route.fetch()
-        await route.abort()
-
-    api = await console("Hello.")
-    page = await browse(api)
-    await page.route("**/prompts", lose_the_answer, times=1)
-    await page.get_by_label("First prompt").fill("Hi.")
-    await button(page, "Start session").click()
-    await expect(page.get_by_role("alert")).to_contain_text("did not answer")
-    await button(page, "Start session").click()
-    await expect(transcript(page)).to_have_text("Hi.Hello.")
-    assert (len(await api.ok("GET", "sessions")), len(api.model.requests)) == (1, 1)
-
-
-async def test_tabs_sign_out_and_in_together_and_a_wrong_link_signs_none_out(console, browse):
-    api = await console("Hello.")
-    page, _ = await open_session(api, browse, "Hi.")
-    async with page.expect_popup() as opened:
-        await page.evaluate("void open(location.href)")
-    other = await opened.value
-    await expect(transcript(other)).to_contain_text("Hello.")
-    async with other.expect_websocket() as connected:
-        await other.reload()
-    socket = await connected.value
-    await expect(transcript(other)).to_contain_text("Hello.")
-
-    async with socket.expect_event("close"):
-        await button(page, "Sign out").click()
-    await expect(other.get_by_label("Token")).to_be_visible()
-    await expect(other).to_have_title("Callboard")
-
-    await page.get_by_label("Token").fill(api.token)
-    await button(page, "Sign in").click()
-    await expect(transcript(other)).to_contain_text("Hello.")
-
-    await page.goto(f"{api.address}/#token=wrong")
-    await expect(page.get_by_role("alert")).to_contain_text("The server refused that token.")
-    for tab in (page, other):
-        await expect(tab.get_by_role("status")).to_have_text("Connected")
-
-
 async def test_the_approval_of_a_write_shows_the_lines_that_the_file_loses(console, browse, work):
     lines = [f"line {number}" for number in range(40)]
     (work / "notes").write_text("\n".join(lines))
@@ -554,25 +395,6 @@ async def test_the_queue_counts_what_a_status_leaves_out(console, browse):
     await expect(button(page, "Withdraw")).to_have_count(16)
     await api.ok("DELETE", "sessions/s/queue")
     await expect(page.locator(".queue li")).to_have_count(0)
-
-
-async def test_only_an_empty_page_ends_the_list_of_sessions(console, browse):
-    async def shorten(route):
-        reply = await (await route.fetch()).json()
-        await route.fulfill(json=reply | {"data": reply["data"][:30]})
-
-    api = await console(durability="os")
-    for _ in range(110):
-        await api.ok("POST", "sessions")
-    page = await browse(api)
-    await expect(page.get_by_role("status")).to_have_text("Connected")
-    await page.route("**/sessions?*", shorten)
-    await page.reload()
-    rows = page.get_by_role("navigation").get_by_role("link")
-    await expect(rows).to_have_count(100)
-    await button(page, "Show more").click()
-    await expect(rows).to_have_count(110)
-    await expect(button(page, "Show more")).to_have_count(0)
 
 
 async def test_an_unfinished_session_is_only_read_until_it_is_continued(
