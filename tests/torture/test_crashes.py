@@ -53,6 +53,8 @@ async def survive(host, home, work):
         session = await harness.resume_session(session_id, work_dir=work, model=model)
         await session.interrupt()  # it may be waiting for an approval
         assert (await session.run("last")).kind == "done"
+        # A subagent whose tool is gone ends beside that turn. This returns once it has.
+        await session.interrupt()
         events, status = await session.history(), await session.status()
         assert not any((status.pending_approvals, status.pending_questions, status.is_compacting))
         await session.close()
