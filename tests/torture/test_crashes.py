@@ -45,7 +45,9 @@ async def survive(host, home, work):
     referee = Referee(lambda session_id: log_of(home, session_id).read_bytes(), time.time)
     model = ScriptedModel(default=lambda request: referee.requested(request) or "ok")
     agents = [Agent("support"), Agent("billing")]
-    harness = await host(model, agents=agents, durability="os", agents_md=False, skills=False)
+    harness = await host(  # with recovery, it could take a log up before it is given its folder
+        model, agents=agents, durability="os", agents_md=False, skills=False, recovery="off"
+    )
 
     async def resume(data, session_id):
         (log := log_of(home, session_id)).parent.mkdir(parents=True)
