@@ -35,7 +35,7 @@ from callboard.messages.events import (
     TurnEnded,
 )
 from callboard.messages.json_safe import JsonObject
-from callboard.messages.requests import GetUsage, ListSessions
+from callboard.messages.requests import GetDailyUsage, GetUsage, ListSessions
 from callboard.messages.values import (
     Budget,
     Document,
@@ -204,6 +204,7 @@ class Standing:
     name: str | None
     first_prompt: str  # its start
     work_dir: str
+    has_subagents: bool = False
 
 
 @frozen(kw_only=True)
@@ -299,7 +300,7 @@ def next_page(session_id: str, after: int, until: int | None) -> Page:
 class Listing:
     """Asks for the sessions that have all of `metadata`, and come after the id `before`.
 
-    Only an IndexedStore is given `state`, `query`, `order` or `children`.
+    Only an IndexedStore is given `state`, `query`, `order`, `children`, `agent` or `parent`.
     """
 
     limit: int
@@ -310,6 +311,18 @@ class Listing:
     query: str | None = None  # each of its words begins one in the name or the first prompt
     order: Order = "created"
     children: bool = True  # False leaves out the sessions that have a parent
+    agent: str | None = None  # the one that a session has now
+    parent: str | None = None  # selects that session's own subagents
+
+    def admits(self, info: SessionInfo) -> bool:
+        """Whether the session passes every filter but `query`."""
+        return (
+            self.metadata.items() <= info.metadata.items()
+            and (self.children or not info.parent)
+            and self.state in (None, info.state)
+            and self.agent in (None, info.agent)
+            and self.parent in (None, info.parent)
+        )
 
     @classmethod
     def of(cls, request: ListSessions, metadata: JsonObject) -> Listing:
@@ -393,11 +406,15 @@ class UsageQuery:
     until: float = math.inf
 
     @classmethod
-    def of(cls, request: GetUsage, metadata: JsonObject) -> UsageQuery:
+    def of(cls, request: GetUsage | GetDailyUsage, metadata: JsonObject) -> UsageQuery:
         """The query that a caller's request asks for."""
         since = -math.inf if request.since is None else request.since
         until = math.inf if request.until is None else request.until
         return cls(metadata=metadata, since=since, until=until)
+
+
+DAY = 86_400  # seconds
+ByDay = dict[tuple[int, str], Spending]  # by days since 1970 and by tag, which is "" for the rest
 
 
 @runtime_checkable
@@ -406,6 +423,9 @@ class BillingStore(Protocol):
 
     async def total_usage(self, query: UsageQuery, /) -> Spending:
         """Count each request once, for the session that made it. It takes no lock."""
+
+    async def daily_usage(self, query: UsageQuery, tags: Collection[str], /) -> ByDay:
+        """The same, for each day and for each of these tags. No account has two of them."""
 
 
 async def events_of(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from datetime import date
 from typing import Any
 
 from attrs import asdict, frozen
 
 from callboard.messages.errors import ErrorInfo
-from callboard.messages.values import Outcome, OutcomeKind, Stats, Usage
+from callboard.messages.values import Outcome, OutcomeKind, Spending, Stats, Usage
 
 API = "/api/v1"
 CURSOR_HEADER = "Callboard-Cursor"  # on an event stream: the `seq` after which it starts
@@ -48,8 +49,40 @@ class Subscribed:
 @frozen(kw_only=True)
 class HostStats(Stats):
     turns_total: int
+    turns_failed: int
+    model_requests_failed: int
+    tool_calls_failed: int
     connections: int
     loop_lag: float  # the worst of the last second, in seconds
+
+
+@frozen(kw_only=True)
+class DefaultModel:
+    name: str | None
+    is_missing: bool  # there is none, and the host has no `configure` that could supply one
+
+
+@frozen(kw_only=True)
+class SessionCounts:
+    waiting: int
+    running: int
+    unfinished: int
+    failed: int
+    quarantined: int
+    limit: int  # at which each count stops
+
+
+@frozen(kw_only=True)
+class DaysUsage(Spending):
+    day: date
+    value: Any  # null if the sessions lack the key, or if all that had this value are deleted
+
+
+@frozen(kw_only=True)
+class DailyUsage:
+    key: str
+    keys: list[str]  # the commonest in the sessions' metadata
+    rows: list[DaysUsage]  # oldest first
 
 
 @frozen(kw_only=True)

@@ -124,6 +124,21 @@ class ListModels(Request[list[ModelInfo]]):
 
 
 @frozen
+class ListAgents(Request[list[str]]):
+    """The names of the agents that this client may choose for a new session."""
+
+    route = Route("GET", "agents", "describe")
+
+
+@frozen(kw_only=True)
+class GetDefaultModel(Request[http.DefaultModel]):
+    """The model of a new session that names none."""
+
+    route = Route("GET", "default-model", "describe")
+    agent: AgentName | None = None
+
+
+@frozen
 class GetStats(Request[http.HostStats]):
     """How busy the host is."""
 
@@ -165,6 +180,16 @@ class ListSessions(Request[list[SessionInfo]]):
     query: Text | None = None
     order: Annotated[Order, checks.one_of(Order)] = "created"
     children: Flag = True
+    agent: AgentName | None = None
+    parent: Text | None = None
+
+
+@frozen(kw_only=True)
+class CountSessions(Request[http.SessionCounts]):
+    """How many sessions are in each state but idle. None is loaded."""
+
+    route = Route("GET", "session-counts", "list")
+    metadata: str = "{}"
 
 
 @frozen(kw_only=True)
@@ -228,6 +253,17 @@ class GetUsage(Request[Spending]):
     def between(cls, since: Any, until: Any, metadata: str = "{}") -> GetUsage:
         """Each time may also be a datetime."""
         return cls(since=since, until=until, metadata=metadata)
+
+
+@frozen(kw_only=True)
+class GetDailyUsage(Request[http.DailyUsage]):
+    """Usage for each day in UTC and each value of one `key` of the sessions' metadata."""
+
+    route = Route("GET", "usage/daily", "list")
+    key: Text | None = None  # by default, the host's `tenant_key`
+    metadata: str = "{}"
+    since: Moment | None = None
+    until: Moment | None = None
 
 
 # A session

@@ -399,6 +399,7 @@ class SessionInfo:
     forked_from: str | None = None
     agent: str | None = None
     state: State = "idle"
+    has_subagents: bool = False
 
 
 @frozen(kw_only=True)

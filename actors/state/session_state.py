@@ -75,7 +75,7 @@ class SessionState:
         self._calls: dict[str, str] = {}  # the tool of each open call
         self._active: set[str] = set()  # those calls that run, or have an answer to act on
         self._first_prompt = ""
-        self._has_failed = self._is_paused = False
+        self._has_failed = self._is_paused = self._has_subagents = False
 
     def apply(self, event: Event) -> bool:
         """Fold in a durable event, and return whether clients should get a new status."""
@@ -144,12 +144,13 @@ class SessionState:
                 if child := self.subagents.about(payload):
                     self.subagents.apply(child, payload)
             case events.SubagentAssigned():
+                self._has_subagents = True
                 self.subagents.assign(payload, event.ts)
                 self.began_under.setdefault(payload.session_id, self.settings)
             case events.SessionForked():
                 self._usage, self._cost, self._owed = Usage(), 0.0, {}  # those are the source's
                 self.schedules, self.restoring = Schedules(), None
-                self.subagents, self._reports = Subagents(), {}
+                self.subagents, self._reports, self._has_subagents = Subagents(), {}, False
             case events.SessionCreated():
                 self.settings = payload
             case events.LogUpgraded():
@@ -215,6 +216,8 @@ class SessionState:
                 self._active.discard(payload.tool_use_id)
             case _ if isinstance(payload, events.Answered):
                 self._active |= self._calls.keys() & {owner_of(id_of(payload))}
+            case events.SubagentStarted():
+                self._has_subagents = True
             case events.ScheduleCreated():
                 self.schedules.add(payload)
             case events.ScheduleCancelled():
@@ -369,6 +372,7 @@ class SessionState:
             name=self.name,
             first_prompt=self._first_prompt,
             work_dir=self.settings.work_dir,
+            has_subagents=self._has_subagents,
         )
 
     def _state(self, *, is_running: bool) -> State:

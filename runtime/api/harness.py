@@ -263,14 +263,24 @@ class Harness:
         query: str | None = None,
         order: Order = "created",
         children: bool = True,
+        agent: str | None = None,
+        parent: str | None = None,
     ) -> list[SessionInfo]:
         """Stored sessions, newest first. For the next page, pass the last id as `before`.
 
         `query` matches words of the name and the first prompt. With `order="updated"`, those that
-        were last active come first. `children=False` leaves out the sessions of subagents.
+        were last active come first. `children=False` leaves out the sessions of subagents,
+        and `parent` selects those of one session.
         """
         asked = ListSessions(
-            limit=limit, before=before, state=state, query=query, order=order, children=children
+            limit=limit,
+            before=before,
+            state=state,
+            query=query,
+            order=order,
+            children=children,
+            agent=agent,
+            parent=parent,
         )
         return await self._registry.sessions(Listing.of(asked, checked_metadata(metadata)))
 

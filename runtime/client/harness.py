@@ -112,6 +112,8 @@ class Client:
         query: str | None = None,
         order: Order = "created",
         children: bool = True,
+        agent: str | None = None,
+        parent: str | None = None,
     ) -> list[SessionInfo]:
         """Stored sessions, newest first. For the next page, pass the last id as `before`."""
         request = requests.ListSessions(
@@ -122,6 +124,8 @@ class Client:
             query=query,
             order=order,
             children=children,
+            agent=agent,
+            parent=parent,
         )
         found: list[SessionInfo] = []
         while True:

@@ -13,6 +13,7 @@ from callboard.host.host import RecoveryMode
 from callboard.host.open_session import OpenSession
 from callboard.messages.checks import StrPath
 from callboard.messages.events import Event
+from callboard.messages.http import DailyUsage
 from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import SessionInfo, Spending
 from callboard.providers.catalog import Catalog
@@ -76,6 +77,8 @@ class HostPort(Protocol):
         """Those with no event after `cutoff`. `may_delete` is asked about each one that matches."""
 
     async def usage(self, query: UsageQuery) -> Spending: ...
+
+    async def daily_usage(self, query: UsageQuery, key: str | None) -> DailyUsage: ...
 
     async def statuses(self, metadata: JsonObject) -> list[Event]:
         """A `status.update` for each loaded session that has this metadata."""

@@ -30,6 +30,7 @@ from callboard.messages.checks import StrPath, checked_agent, new_id, valid_id
 from callboard.messages.commands import Close
 from callboard.messages.errors import CallboardError, already_exists, harness_closed, locked
 from callboard.messages.events import Event, StatusUpdate
+from callboard.messages.http import DailyUsage
 from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import SessionInfo, Spending
 from callboard.settings.folders import existing_folder
@@ -313,6 +314,10 @@ class Registry:
     async def usage(self, query: UsageQuery) -> Spending:
         self.guardian()
         return await billing.usage(self.host, query)
+
+    async def daily_usage(self, query: UsageQuery, key: str | None) -> DailyUsage:
+        self.guardian()
+        return await billing.daily_usage(self.host, query, key)
 
 
 async def _give_agent(session: OpenSession, wanted: SessionConfig) -> None:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
 
-from callboard.actors.ports import UsageQuery
+from callboard.actors.ports import DAY, ByDay, UsageQuery
 from callboard.messages.errors import CallboardError, not_found
 from callboard.messages.json_safe import to_json
 from callboard.messages.values import Spending, Usage
@@ -58,11 +58,16 @@ SELECT number, (c ->> 0)::bigint, (c ->> 1)::float8, (c ->> 2)::float8, (c ->> 3
 FROM kept JOIN given USING (id), json_array_elements(charges) AS c
 ON CONFLICT DO NOTHING
 """
-_SUM = """
-SELECT sum(input_tokens), sum(output_tokens), sum(cache_read_tokens), sum(cache_write_tokens),
-       bool_or(estimated), sum(cost::numeric)
+_SUMS = """
+sum(input_tokens), sum(output_tokens), sum(cache_read_tokens), sum(cache_write_tokens),
+bool_or(estimated), sum(cost::numeric)
 FROM callboard_accounts JOIN callboard_charges ON account = number
 WHERE tags @> %(tags)s::text[] AND at >= %(since)s AND at < %(until)s
+"""
+_DAILY = f"""
+SELECT floor(at / {DAY})::bigint, (
+    SELECT coalesce(min(tag), '') FROM unnest(tags) AS tag WHERE %(groups)s::jsonb ? tag
+), {_SUMS} GROUP BY 1, 2
 """
 _OF_DELETED = f"""
 SELECT number, id, tags, (
@@ -80,21 +85,20 @@ class Billing:
         self._run = run
 
     async def usage(self, query: UsageQuery) -> Spending:
+        [sums] = await self._add_up(f"SELECT {_SUMS}", query)
+        return _spending(sums)
+
+    async def daily(self, query: UsageQuery, tags: Collection[str]) -> ByDay:
+        rows = await self._add_up(_DAILY, query, groups=to_json(dict.fromkeys(tags)).decode())
+        return {(day, tag): _spending(sums) for day, tag, *sums in rows}
+
+    async def _add_up(self, sql: str, query: UsageQuery, **values: object) -> list[Any]:
         after, tags = 0, listing.tags_of(query.metadata)
         while rows := await self._run(_OF_MANY, after=after, tags=tags):
             await self._count(rows)
             after = rows[-1][0]
         window = {"since": query.since, "until": query.until}
-        [(*sums, estimated, cost)] = await self._run(_SUM, tags=tags_of(query.metadata), **window)
-        sent, received, read, written = (int(each or 0) for each in sums)
-        usage = Usage(
-            input_tokens=sent,
-            output_tokens=received,
-            cache_read_tokens=read,
-            cache_write_tokens=written,
-            estimated=bool(estimated),
-        )
-        return Spending(usage=usage, cost=float(cost or 0))
+        return await self._run(sql, tags=tags_of(query.metadata), **window, **values)
 
     async def settle(self, session_id: str) -> tuple[int, int]:
         """Store all of a session's charges. Return its key, and the `seq` that they reach."""
@@ -125,6 +129,19 @@ class Billing:
 
     async def _count(self, rows: list[Any]) -> None:
         await self._run(_STORE, accounts=await asyncio.to_thread(_accounts_as_json, rows))
+
+
+def _spending(sums: Sequence[Any]) -> Spending:
+    *tokens, estimated, cost = sums
+    sent, received, read, written = (int(each or 0) for each in tokens)
+    usage = Usage(
+        input_tokens=sent,
+        output_tokens=received,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        estimated=bool(estimated),
+    )
+    return Spending(usage=usage, cost=float(cost or 0))
 
 
 def _accounts_as_json(rows: list[Any]) -> str:

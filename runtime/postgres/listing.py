@@ -42,6 +42,17 @@ _FOUND = """(
     SELECT s.* FROM callboard_labels JOIN callboard_sessions s ON key = session
     WHERE words @@ %(search)s::tsquery OFFSET 0
 ) AS found"""
+# The parent's log names them, whichever release wrote it.
+_SUBAGENTS = """(
+    SELECT * FROM callboard_sessions WHERE id IN (
+        SELECT substring(line FROM '"session_id":"([^"]+)"') FROM callboard_events
+        WHERE session = (SELECT key FROM callboard_sessions WHERE id = %(parent)s)
+          AND type IN ('subagent.started', 'subagent.assigned')
+    ) OFFSET 0
+) AS subagents"""
+_OF_AGENT = """ AND (refold_rank IS NOT NULL OR (
+    SELECT starts_with(labels, %(labels)s) FROM callboard_labels WHERE session = key
+))"""
 
 # The last row is the one that fills `bytes`.
 _LIST = """
@@ -81,16 +92,20 @@ async def sessions(
         if not (SESSION_ID.fullmatch(before) and (places := await run(_PLACE, id=before))):
             raise not_found(before)
         [(created_at, updated_at, key)] = places
+    if listing.parent is not None and not SESSION_ID.fullmatch(listing.parent):
+        return []
     search = standings.as_search(listing.query or "")
     sql = _LIST.format(candidates=" UNION ".join(_candidates(listing, search)))
     state = "unfinished" if listing.state == "running" else listing.state
     values = {"tags": tags_of(listing.metadata), "search": search, "state": state}
     values["without"] = [] if listing.children else [CHILD]
+    values |= {"parent": listing.parent, "labels": standings.start_of_labels(listing.agent or "")}
+    is_filtered = listing.metadata or state or search or listing.agent or listing.parent
     found: list[SessionInfo] = []
     while (wanted := min(listing.limit - len(found), PAGE)) > 0:
         if listing.max_bytes and sum(map(size_of, found)) >= listing.max_bytes:
             break
-        size = max(wanted, 100) if listing.metadata or state or search else wanted
+        size = max(wanted, 100) if is_filtered else wanted
         place = {"created_at": created_at, "updated_at": updated_at, "key": key}
         answer = await run(sql, **values, **place, limit=size, bytes=PAGE_BYTES)
         rows = [_Row._make((*r[:8], r[-1] and standings.from_row(*r[8:]))) for r in answer]
@@ -115,8 +130,12 @@ def _candidates(listing: Listing, search: str) -> Iterator[str]:
     before = "to_timestamp(%(updated_at)s)" if by_update else "%(created_at)s"
 
     def select(source: str, time: str, condition: str) -> str:
+        condition += _OF_AGENT if listing.agent else ""
         return _CANDIDATES.format(source=source, time=time, condition=condition, before=before)
 
+    if listing.parent:
+        yield select(_SUBAGENTS, time, "true")
+        return
     in_state = "state = %(state)s" if listing.state else "true"
     if listing.state in ("running", "unfinished"):
         in_state += " AND owner IS NOT NULL" if listing.state == "running" else " AND owner IS NULL"
@@ -142,10 +161,5 @@ def _checked(listing: Listing, row: _Row, standing: Standing | None) -> SessionI
     except (CallboardError, ValueError):  # it is from a newer release, or damaged
         return None
     info = with_standing(created, standing, is_held=row.is_owned)
-    is_wanted = (
-        listing.metadata.items() <= info.metadata.items()
-        and (listing.children or not info.parent)
-        and listing.state in (None, info.state)
-        and (not listing.query or matches(listing.query, standing))
-    )
+    is_wanted = listing.admits(info) and (not listing.query or matches(listing.query, standing))
     return info if is_wanted else None

@@ -19,7 +19,7 @@ SEARCHED_WORDS = 8  # of a query are looked up in the index
 # The types of what `as_record` gives, for json_to_record.
 RECORD = "state text, carrier text, busy boolean, wake_at float8, labels text, words text[]"
 
-_labels = attrgetter("agent", "name", "first_prompt", "work_dir")
+_labels = attrgetter("agent", "name", "first_prompt", "work_dir", "has_subagents")
 
 
 def as_record(standing: Standing | None, stored: Standing | None = None) -> dict[str, object]:
@@ -41,7 +41,7 @@ def as_record(standing: Standing | None, stored: Standing | None = None) -> dict
 def from_row(
     state: State, carrier: str | None, busy: bool, wake_at: float | None, labels: str
 ) -> Standing:
-    agent, name, first_prompt, work_dir = from_json(labels)
+    agent, name, first_prompt, work_dir, has_subagents = from_json(labels)
     return Standing(
         state=state,
         agent=agent,
@@ -51,6 +51,7 @@ def from_row(
         name=name,
         first_prompt=first_prompt,
         work_dir=work_dir,
+        has_subagents=has_subagents,
     )
 
 
@@ -62,6 +63,11 @@ def store_labels(source: str) -> str:
     ON CONFLICT (session) DO UPDATE SET labels = excluded.labels, words = excluded.words
     WHERE l.labels <> excluded.labels
     """
+
+
+def start_of_labels(agent: str) -> str:
+    """How the labels of that agent's sessions begin."""
+    return f"[{to_json(agent).decode()},"
 
 
 def as_search(query: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from operator import attrgetter
 from typing import Any
@@ -12,6 +12,7 @@ from callboard.actors.mailbox import to_completion
 from callboard.actors.membership import Membership
 from callboard.actors.ports import (
     Batch,
+    ByDay,
     Copy,
     Create,
     Due,
@@ -154,6 +155,10 @@ class PostgresStore(LogStore):
     async def total_usage(self, query: UsageQuery, /) -> Spending:
         """What model requests used and cost, those of deleted sessions too."""
         return await self._billing.usage(query)
+
+    async def daily_usage(self, query: UsageQuery, tags: Collection[str], /) -> ByDay:
+        """The same, for each day and for each of these tags."""
+        return await self._billing.daily(query, tags)
 
     async def close(self) -> None:
         await asyncio.gather(self._writer.close(), *(reader.close() for reader in self._readers))

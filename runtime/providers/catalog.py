@@ -72,7 +72,7 @@ class Catalog:
             raise CallboardError(
                 "model.not_configured",
                 "No model is configured. Set ANTHROPIC_API_KEY or OPENAI_API_KEY, add a provider "
-                f"to {self._path}, or ask for the model {PROVIDER}/default.",
+                f"to {self._path}, or give the host the model {PROVIDER}/default.",
             )
         if endpoint := config.find(name):
             provider = endpoint.info.provider

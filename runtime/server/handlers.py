@@ -15,8 +15,9 @@ from callboard.host.worktrees import require_one
 from callboard.messages import http, requests
 from callboard.messages.checks import checked_metadata
 from callboard.messages.errors import CallboardError, already_exists, invalid_argument, not_found
+from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import SessionInfo, Status
-from callboard.server import envelope
+from callboard.server import envelope, overview
 from callboard.server.call import Admitted
 from callboard.server.limits import MAX_PAGE, MAX_PAGE_BYTES, MAX_WAIT
 from callboard.settings.settings import checked
@@ -35,12 +36,20 @@ async def _for_host(call: Admitted, request: Any) -> object:
             call.host.require_healthy()
         case requests.ListModels():
             return await call.harness.available_models()
+        case requests.ListAgents():
+            return await overview.agents(call)
+        case requests.GetDefaultModel():
+            return await overview.default_model(call, request.agent)
         case requests.GetStats():
+            monitor = call.services.monitor
             return http.HostStats(
                 **asdict(await call.harness.stats()),
-                turns_total=call.services.monitor.turns_total,
+                turns_total=monitor.turns_total,
+                turns_failed=monitor.turns_failed,
+                model_requests_failed=monitor.model_requests_failed,
+                tool_calls_failed=monitor.tool_calls_failed,
                 connections=call.services.connections.count,
-                loop_lag=call.services.monitor.loop_lag,
+                loop_lag=monitor.loop_lag,
             )
         case requests.RefreshAuth():
             await call.harness.refresh_auth()
@@ -51,14 +60,18 @@ async def _for_host(call: Admitted, request: Any) -> object:
             raise invalid_argument(text)
         case requests.ListSessions():
             return await _list_sessions(call, request)
+        case requests.CountSessions():
+            return await overview.counts(call.host, _scope(call, request.metadata))
         case requests.CreateSession():
             return await _create_session(call, request)
         case requests.DeleteSessions():
             metadata = checked_metadata(call.within_scope(request.metadata))
             return await call.host.delete_matching(metadata, request.cutoff(), call.may_delete)
         case requests.GetUsage():
-            metadata = call.within_scope(envelope.parse(request.metadata, "metadata"))
-            return await call.host.usage(UsageQuery.of(request, metadata))
+            return await call.host.usage(UsageQuery.of(request, _scope(call, request.metadata)))
+        case requests.GetDailyUsage():
+            query = UsageQuery.of(request, _scope(call, request.metadata))
+            return await call.host.daily_usage(query, request.key)
         case _:
             raise NotImplementedError(type(request).__name__)
     return None
@@ -114,7 +127,7 @@ async def _require_allowed(call: Admitted, request: object) -> None:
 
 
 async def _list_sessions(call: Admitted, request: requests.ListSessions) -> list[SessionInfo]:
-    metadata = call.within_scope(envelope.parse(request.metadata, "metadata"))
+    metadata = _scope(call, request.metadata)
     _page(request.limit)
     if request.before is not None and not await call.may_see(request.before):
         raise not_found(request.before)
@@ -169,6 +182,10 @@ async def _outcome(call: Admitted, request: requests.GetOutcome) -> http.PromptO
         async with asyncio.timeout(wait):
             return http.PromptOutcome.of(await session.outcome(request.prompt_id))
     return None
+
+
+def _scope(call: Admitted, metadata: str) -> JsonObject:
+    return call.within_scope(envelope.parse(metadata, "metadata"))
 
 
 def _page(limit: int) -> int:

@@ -26,7 +26,8 @@ _TYPES = (
 
 class Monitor:
     def __init__(self, harness: Harness, connections: Connections) -> None:
-        self.turns_total = 0
+        self.turns_total = self.turns_failed = 0
+        self.model_requests_failed = self.tool_calls_failed = 0
         self._harness = harness
         self._connections = connections
         self._lags = deque([0.0], maxlen=_PROBES)
@@ -95,13 +96,18 @@ class Monitor:
         match payload:
             case events.TurnEnded():
                 self.turns_total += 1
+                if payload.outcome == "failed":
+                    self.turns_failed += 1
                 self._turns.labels(payload.outcome).inc()
                 return  # its totals would count a subagent's requests twice
             case events.RequestCompleted():
                 self._requests.labels("completed").inc()
             case events.RequestFailed():
+                self.model_requests_failed += 1
                 self._requests.labels(payload.kind).inc()
             case events.ToolCompleted():
+                if payload.stop_reason == "failed":
+                    self.tool_calls_failed += 1
                 self._tools.labels(payload.stop_reason).inc()
         if usage := getattr(payload, "usage", None):
             self._cost.inc(max(0, getattr(payload, "cost", 0)))

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import TypeVar
 
 import msgspec
 
-from callboard.actors.ports import UsageQuery
+from callboard.actors.ports import DAY, ByDay, UsageQuery
 from callboard.messages import events
 from callboard.messages.events import Event
 from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import Spending, Usage
+
+K = TypeVar("K", bound=Hashable)
 
 BILLED = (events.RequestCompleted, events.RequestFailed, events.CompactionEnded, events.SessionName)
 
@@ -61,15 +65,38 @@ def account_of(session_id: str, logged: Iterable[Event]) -> Account:
 
 
 def total(accounts: Iterable[Account], query: UsageQuery) -> Spending:
+    return _grouped(accounts, query, lambda *_: None).get(None, Spending())
+
+
+def daily(accounts: Iterable[Account], query: UsageQuery, tags: Collection[str]) -> ByDay:
+    def group(account: Account, charge: Charge) -> tuple[int, str]:
+        return int(charge.at // DAY), next((tag for tag in account.tags if tag in tags), "")
+
+    return _grouped(accounts, query, group)
+
+
+def _grouped(
+    accounts: Iterable[Account], query: UsageQuery, group: Callable[[Account, Charge], K]
+) -> dict[K, Spending]:
     """An account may come twice, from a log and from a ledger. The longer one is the later."""
     wanted = set(tags_of(query.metadata))
-    found: dict[str, tuple[int, Spending]] = {}
+    found: dict[str, tuple[int, dict[K, Spending]]] = {}
     for account in accounts:
         known = found[account.id][0] if account.id in found else 0
         if len(account.charges) > known and wanted.issubset(account.tags):
-            within = [c for c in account.charges if query.since <= c.at < query.until]
-            found[account.id] = len(account.charges), _sum(within)
-    parts = [part for _, part in found.values()]
+            within = defaultdict[K, list[Charge]](list)
+            for charge in account.charges:
+                if query.since <= charge.at < query.until:
+                    within[group(account, charge)].append(charge)
+            found[account.id] = len(account.charges), {k: _sum(c) for k, c in within.items()}
+    parts = defaultdict[K, list[Spending]](list)
+    for _, sums in found.values():
+        for key, part in sums.items():
+            parts[key].append(part)
+    return {key: _together(each) for key, each in parts.items()}
+
+
+def _together(parts: list[Spending]) -> Spending:
     usage = sum((part.usage for part in parts), Usage())
     return Spending(usage=usage, cost=math.fsum(part.cost for part in parts))
 

@@ -77,6 +77,7 @@ def with_standing(info: SessionInfo, standing: Standing, *, is_held: bool) -> Se
         preview=standing.first_prompt[:PREVIEW_CHARS],
         work_dir=standing.work_dir,
         agent=standing.agent,
+        has_subagents=standing.has_subagents,
         state="running" if is_held and standing.state == "unfinished" else standing.state,
     )
 
@@ -102,11 +103,11 @@ async def scanned(
     found: list[SessionInfo] = []
     async with aclosing(_in_order(store, listing)) as infos:
         while len(found) < listing.limit and (info := await anext(infos, None)):
-            if info.parent and not listing.children:
+            if (info.parent and not listing.children) or listing.parent not in (None, info.parent):
                 continue
             if standing := await _read_standing(store, info.id):
                 shown = with_standing(info, standing, is_held=info.id in held)
-                if listing.state in (None, shown.state) and matches(listing.query or "", standing):
+                if listing.admits(shown) and matches(listing.query or "", standing):
                     found.append(shown)
     return list(page_of(found, listing))
 
@@ -122,8 +123,11 @@ async def _in_order(store: LogStore, listing: Listing) -> AsyncGenerator[Session
         for info in infos[ids.index(listing.before) :]:
             yield info
         return
-    asked = evolve(
-        listing, limit=min(listing.limit, SCANNED_AT_ONCE), state=None, query=None, children=True
+    asked = Listing(
+        limit=min(listing.limit, SCANNED_AT_ONCE),
+        before=listing.before,
+        metadata=listing.metadata,
+        max_bytes=listing.max_bytes,
     )
     while page := await store.sessions(asked):
         for info in page:

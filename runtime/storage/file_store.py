@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import os
 import sys
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from callboard.actors.mailbox import to_completion
 from callboard.actors.membership import Membership
 from callboard.actors.ports import (
     Batch,
+    ByDay,
     Copy,
     Create,
     Due,
@@ -35,7 +35,7 @@ from callboard.messages.errors import CallboardError, not_found, out_of_descript
 from callboard.messages.events import Event
 from callboard.messages.values import SessionInfo, Spending
 from callboard.storage import folder, jsonl
-from callboard.storage.accounts import Account, total
+from callboard.storage.accounts import Account, daily, total
 from callboard.storage.claims import Claim, Claims
 from callboard.storage.describing import standing_of
 from callboard.storage.index import Index
@@ -158,16 +158,22 @@ class FileStore:
                 await self._threads.run(folder.clear_unborn, self._root)
 
     async def total_usage(self, query: UsageQuery) -> Spending:
-        def add_up() -> Spending:
-            if query.metadata:
-                listing = Listing(limit=sys.maxsize, before=None, metadata=query.metadata)
-                folders = [self._root / info.id for info in listed(self._index, listing)]
-            else:
-                folders = [path for path in self._root.glob("*") if SESSION_ID.fullmatch(path.name)]
-            return total(itertools.chain(accounts_in(folders), self._ledger.accounts()), query)
-
         with self._translating_errors(""):
-            return await self._threads.run(add_up)
+            return await self._threads.run(total, self._accounts(query), query)
+
+    async def daily_usage(self, query: UsageQuery, tags: Collection[str]) -> ByDay:
+        with self._translating_errors(""):
+            return await self._threads.run(daily, self._accounts(query), query, tags)
+
+    def _accounts(self, query: UsageQuery) -> Iterator[Account]:
+        """It blocks as it is read."""
+        if query.metadata:
+            listing = Listing(limit=sys.maxsize, before=None, metadata=query.metadata)
+            folders = [self._root / info.id for info in listed(self._index, listing)]
+        else:
+            folders = [path for path in self._root.glob("*") if SESSION_ID.fullmatch(path.name)]
+        yield from accounts_in(folders)
+        yield from self._ledger.accounts()
 
     async def close(self) -> None:
         def stop() -> None:

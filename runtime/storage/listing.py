@@ -20,7 +20,7 @@ from callboard.storage import jsonl
 from callboard.storage.describing import as_changed, as_created, page_of, with_standing, words
 from callboard.storage.index import Claimed, Index
 from callboard.storage.records import lines
-from callboard.storage.rows import CHILD, tags
+from callboard.storage.rows import CHILD, parent_tag, tags
 
 ROWS_AT_ONCE = 200  # so that a long search does not keep the connection from other threads
 MAX_TAGS = 16  # in the SQL; all the metadata is checked on the sessions that it finds
@@ -66,13 +66,13 @@ def _sessions(index: Index, listing: Listing, outdated: list[Claimed]) -> Iterat
             place = time, session_id
             if not all(start in known for start in starts):
                 continue
+            if listing.agent and listing.agent != _standing(standing).agent:
+                continue
             info, size_now = _as_created(index, session_id, updated_at)
             if holder is None and size_now != size:
                 outdated.append(Claimed(session_id, token, holder))
-            if info and info.parent and not listing.children:
-                continue
-            if info and listing.metadata.items() <= info.metadata.items():
-                info = with_standing(info, _standing(standing), is_held=bool(holder))
+            info = info and with_standing(info, _standing(standing), is_held=bool(holder))
+            if info and listing.admits(info):
                 yield _caught_up(index, info, size) if holder and size_now > size else info
 
 
@@ -113,6 +113,9 @@ def _rows(listing: Listing, place: tuple[float, str], db: Connection) -> list[An
     if not listing.children:
         terms.append("NOT instr(tags, ?)")
         values.append(CHILD)
+    if listing.parent is not None:
+        terms.append("instr(tags, ?)")
+        values.append(parent_tag(listing.parent))
     for tag in tags(listing.metadata)[:MAX_TAGS]:
         terms.append("instr(tags, ?)")
         values.append(tag.decode())

@@ -114,7 +114,11 @@ def write_holder(db: sqlite3.Connection, session_id: str, token: int, holder: st
 def session_tags(created: SessionCreated) -> list[str]:
     """What an index can select a session by, without reading its log."""
     hashes = [tag.decode() for tag in tags(created.metadata)]
-    return [*hashes, CHILD] if created.parent else hashes
+    return [*hashes, CHILD, parent_tag(created.parent)] if created.parent else hashes
+
+
+def parent_tag(parent: str) -> str:
+    return f"p{zlib.crc32(parent.encode()):08x}"
 
 
 def tags(metadata: JsonObject) -> list[bytes]:

@@ -1,6 +1,8 @@
 // The token, and requests to the HTTP API. URLs are relative: the app may be under a prefix.
 
 export const BASE = new URL("api/v1/", import.meta.url);
+const PATIENCE = 20_000; // milliseconds
+const MOST_IN_PAGE = 10_000;
 const KEY = `callboard.token:${BASE.pathname}`;
 
 export const token = () => localStorage.getItem(KEY) ?? "";
@@ -28,10 +30,10 @@ export function newId() {
   return `web_${Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("")}`;
 }
 
-/** Returns the reply's `data`, or throws an Error with the `status` and `code` of the failure. */
-export async function request(method, path, params = {}, bearer = token()) {
+/** Returns the reply's `data`, or throws an Error with the failure's `code` and `status`, which is null if there was no reply. */
+export async function request(method, path, params = {}, bearer = token(), signal = null) {
   const url = new URL(path, BASE);
-  const options = { method, headers: bearer ? { Authorization: `Bearer ${bearer}` } : {} };
+  const options = { method, signal, headers: bearer ? { Authorization: `Bearer ${bearer}` } : {} };
   if (method === "POST" || method === "PUT") {
     options.headers["Content-Type"] = "application/json";
     options.body = JSON.stringify(params);
@@ -42,11 +44,25 @@ export async function request(method, path, params = {}, bearer = token()) {
   try {
     reply = await (await fetch(url, options)).json();
   } catch {
-    throw new Error("The server did not answer.");
+    throw Object.assign(new Error("The server did not answer."), { status: null });
   }
   if (reply.code === 0) return reply.data;
   if (reply.code === 401 && bearer === token()) dispatchEvent(new Event("signedout"));
   throw Object.assign(new Error(reply.msg), { status: reply.code, code: reply.error });
+}
+
+/** A GET that is made again and again, so it gives up on a connection that has died in silence. */
+export const read = (path, params) => request("GET", path, params, token(), AbortSignal.timeout(PATIENCE));
+
+/** The first `most` sessions. The server also bounds a page in bytes, so only an empty one means the end. */
+export async function listSessions(filters, most) {
+  const found = [];
+  while (found.length < most) {
+    const page = await read("sessions", { ...filters, limit: Math.min(most - found.length, MOST_IN_PAGE), before: found.at(-1)?.id });
+    if (!page.length) break;
+    found.push(...page);
+  }
+  return found;
 }
 
 /** `request`, for the routes of one session. */

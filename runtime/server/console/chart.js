@@ -1,8 +1,9 @@
-// A line of the latest samples, with the newest at the right.
+// Charts: a line of the latest samples, and stacked bars. The newest is at the right.
 
 import { h, svg } from "./dom.js";
 
 export const SAMPLES = 120;
+export const SERIES = 6; // colours
 
 /** The least of 1, 2, 5, 10, 20 and so on that is at least `value`. */
 function ceiling(value) {
@@ -35,4 +36,28 @@ export function chart(title, format, leastTop) {
   }
 
   return { element, draw };
+}
+
+/** A stack for each label. Each of at most SERIES `series` has a `name`, and `values` in the labels' order. */
+export function bars(title, labels, series, format) {
+  const totals = labels.map((_, n) => series.reduce((total, { values }) => total + values[n], 0));
+  const most = ceiling(Math.max(...totals) || 1);
+  const stack = (label, n) => {
+    const parts = series.map(({ name, values }, colour) => ({ name, colour, value: values[n] })).filter(({ value }) => value > 0);
+    const pieces = parts.map(({ colour, value }) => {
+      const piece = h(`i.series-${colour}`);
+      piece.style.height = `${(100 * value) / most}%`;
+      return piece;
+    });
+    const lines = [`${label}: ${format(totals[n])}`, ...parts.map(({ name, value }) => `${name}: ${format(value)}`)];
+    return h("div", { title: lines.join("\n") }, pieces);
+  };
+  const legend = h("ul.legend", series.map(({ name }, colour) => h("li", h(`i.series-${colour}`), h("span.title", name))));
+  return h(
+    "figure.card.chart",
+    h("figcaption", title, legend),
+    h("div.axis", format(most)),
+    h("div.stacks", { role: "img", "aria-label": title }, labels.map(stack)),
+    h("div.axis", h("span", labels[0]), h("span", labels.at(-1))),
+  );
 }

@@ -5,7 +5,10 @@ const ESCAPES = /\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))/g;
 
 export const count = (number) => compact.format(number);
 
-export const money = (cost) => `$${cost.toFixed(cost > 0 && cost < 0.1 ? 4 : 2)}`;
+export function money(cost) {
+  const digits = cost > 0 && cost < 0.1 ? 4 : 2;
+  return `$${cost.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+}
 
 export function ago(ts) {
   const minutes = Math.floor((Date.now() / 1000 - ts) / 60);
@@ -18,6 +21,24 @@ export function ago(ts) {
 export function plain(output) {
   const lines = output.replace(ESCAPES, "").split("\n");
   return lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
+}
+
+export const titleOf = (info) => info.name || info.preview || "Untitled session";
+
+/** The class and the label of each state in a listing. */
+export const STATES = {
+  waiting: ["waiting", "Waiting"],
+  running: ["running", "Working"],
+  failed: ["failed", "Failed"],
+  quarantined: ["failed", "Quarantined"],
+  unfinished: ["waiting", "Unfinished"],
+  idle: ["stored", "Idle"],
+};
+
+/** How many sessions are in these states. The server counts only so far. */
+export function counted(counts, ...states) {
+  const total = states.reduce((sum, state) => sum + counts[state], 0);
+  return total.toLocaleString("en") + (states.some((state) => counts[state] >= counts.limit) ? "+" : "");
 }
 
 const HALTED = { quarantined: ["failed", "Quarantined"], unfinished: ["waiting", "Unfinished"], failed: ["failed", "Failed"] };

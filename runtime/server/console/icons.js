@@ -1,12 +1,19 @@
 import { h, svg } from "./dom.js";
 
 const PATHS = {
+  again: "M20 12a8 8 0 11-2.6-5.9L20 8.5M20 3.5v5h-5",
+  alert: "M12 4L2.5 20h19zM12 10v4.5M12 17.3v.2",
   back: "M15 5l-7 7 7 7",
+  bars: "M5 20v-8M12 20V4M19 20V9",
   chart: "M3 12h4l3-7 4 14 3-7h4",
+  check: "M5 12.5l4.5 4.5L19 7.5",
   close: "M6 6l12 12M18 6L6 18",
+  inbox: "M3 13l3-8h12l3 8v6H3zM3 13h5l1.5 3h5l1.5-3h5",
   leave: "M10 4H5v16h5M15 8l4 4-4 4M19 12H9",
   more: "M4 12a1 1 0 102 0 1 1 0 10-2 0M11 12a1 1 0 102 0 1 1 0 10-2 0M18 12a1 1 0 102 0 1 1 0 10-2 0",
+  next: "M9 5l7 7-7 7",
   plus: "M12 5v14M5 12h14",
+  search: "M4 11a7 7 0 1014 0 7 7 0 10-14 0M16 16l4.5 4.5",
   theme: "M12 3a9 9 0 100 18 9 9 0 000-18v18M12 9l5-4M12 14l8-6M12 19l9-7",
 };
 

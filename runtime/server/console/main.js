@@ -1,81 +1,100 @@
 // Signs in, and shows the page that the URL's fragment names.
 
-import { onTokenChange, request, setToken, takeLinkToken, token } from "./api.js";
+import { onTokenChange, read, request, setToken, takeLinkToken, token } from "./api.js";
 import { fill, h, toast } from "./dom.js";
 import { hostPage } from "./host.js";
+import { icon } from "./icons.js";
+import { inboxPage } from "./inbox.js";
+import { blank, page } from "./parts.js";
 import { sessionPage } from "./session.js";
 import { sidebar } from "./sidebar.js";
+import { signInPage, troublePage } from "./signin.js";
 import { Socket } from "./socket.js";
 import { startPage } from "./start.js";
+import { usagePage } from "./usage.js";
 
 const app = document.getElementById("app");
 const REFUSED = "The server refused that token.";
+const RETRY = 2000; // milliseconds
+const PAGES = new Map([["", startPage], ["new", startPage], ["inbox", inboxPage], ["usage", usagePage], ["host", hostPage]]);
 let signedIn = new AbortController();
 
-async function enter() {
+/** Why this token cannot list sessions, or null. That is all that the console needs of one. */
+const failureOf = (bearer) => request("GET", "sessions", { limit: 0 }, bearer).then(() => null, (error) => error);
+const isRefusal = (failure) => failure?.status === 401 || failure?.status === 403;
+
+/** With `offered`, it tries that token. All tabs share the stored one, so only a good one replaces it. */
+async function enter(offered) {
   signedIn.abort();
   const { signal } = (signedIn = new AbortController());
-  try {
-    const models = await request("GET", "models");
-    if (!signal.aborted) showConsole(models, signal);
-  } catch (error) {
-    if (!signal.aborted) showSignIn(error.message);
+  const failure = await failureOf(offered ?? token());
+  if (signal.aborted) return;
+  if (isRefusal(failure) && offered && token()) {
+    toast(REFUSED);
+    return enter();
   }
-}
-
-/** All tabs share the stored token, so one that is refused must not replace it. */
-async function signIn(offered) {
-  const failure = await request("GET", "models", {}, offered).then(() => null, (error) => error);
-  if (failure?.status !== 401) setToken(offered);
-  else if (token()) toast(REFUSED);
-  else return showSignIn(REFUSED);
-  enter();
+  if (isRefusal(failure)) return showSignIn((offered || token()) && REFUSED);
+  if (failure) {
+    fill(app, troublePage(failure.message));
+    return setTimeout(() => signal.aborted || enter(offered), RETRY);
+  }
+  if (offered) setToken(offered);
+  // A client may lack the right to any of these. The start page explains a broken models.json.
+  const [models, agents, isAdmin] = await Promise.all([
+    read("models").catch(() => []),
+    read("agents").catch(() => []),
+    read("stats").then(() => true, (error) => error.status !== 403),
+  ]);
+  if (!signal.aborted) showConsole({ models, agents, isAdmin }, signal);
 }
 
 function showSignIn(problem) {
   signedIn.abort();
   document.title = "Callboard";
-  const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "current-password" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    signIn(input.value.trim());
-  };
-  const form = h(
-    "form.card.sign-in",
-    { onsubmit },
-    h("h1.brand", h("img", { src: "icon.svg", alt: "" }), "Callboard"),
-    h("p.muted", "Paste the token. ", h("code", "callboard serve"), " said where it is, or printed a link that holds it."),
-    h("label", "Token", input),
-    problem && h("p.error", { role: "alert" }, problem),
-    h("button.primary", "Sign in"),
-  );
-  fill(app, form);
-  input.focus();
+  fill(app, signInPage(problem, enter));
+  app.querySelector("input").focus();
 }
 
 function signOut(problem) {
   setToken("");
+  if (!problem) sessionStorage.clear(); // the drafts are not for whoever signs in next
   showSignIn(problem);
 }
 
-function showConsole(models, signal) {
-  const side = sidebar(() => signOut(), signal);
+function showConsole(known, signal) {
+  const since = h("span");
+  const away = h("div.away", { hidden: true }, icon("alert"), h("p", h("b", "The server is not answering. "), since));
+  const side = sidebar({ ...known, signOut: () => signOut(), onState, signal });
   const socket = new Socket(side);
-  const main = h("main");
-  const shell = h("div.shell", side.element, main);
+  const main = h("main", { tabindex: -1 });
+  const skip = h("a.button.skip", { href: "#/new", onclick: toContent }, "Skip to content");
+  const shell = h("div.shell", skip, away, side.element, main);
   let visit = new AbortController();
 
-  function route() {
+  function onState(connected) {
+    if (away.hidden) since.textContent = `Nothing here has been updated since ${new Date().toLocaleTimeString()}. Trying again…`;
+    away.hidden = connected;
+    shell.classList.toggle("offline", !connected);
+  }
+
+  function toContent(event) {
+    if (!main.checkVisibility()) return; // a phone shows the list alone, so the link is followed
+    event.preventDefault();
+    main.focus();
+  }
+
+  function route(event) {
     visit.abort();
     visit = new AbortController();
     const [, name = "", id] = location.hash.split("/");
-    const context = { socket, models, sessions: side, signal: visit.signal };
+    const context = { ...known, socket, sessions: side, signal: visit.signal };
     shell.classList.toggle("at-list", !name);
     document.title = "Callboard";
-    if (name === "sessions" && id) fill(main, sessionPage(id, context));
-    else fill(main, name === "host" ? hostPage(context) : startPage(context));
-    if (matchMedia("(pointer: fine)").matches) main.querySelector("textarea")?.focus();
-    side.redraw();
+    fill(main, name === "sessions" && id ? sessionPage(id, context) : (PAGES.get(name) ?? missingPage)(context));
+    const input = matchMedia("(pointer: fine)").matches && main.querySelector("textarea");
+    if (input) input.focus();
+    else if (event) main.focus();
+    side.markCurrent();
   }
 
   addEventListener("hashchange", route, { signal });
@@ -87,13 +106,15 @@ function showConsole(models, signal) {
   route();
 }
 
+const missingPage = () => page("Not found", blank("search", "There is no such page", "Choose a session from the list, or start one."));
+
 function followLink() {
   const offered = takeLinkToken();
-  if (offered) signIn(offered);
+  if (offered) enter(offered);
   return Boolean(offered);
 }
 
-addEventListener("signedout", () => signedIn.signal.aborted || signOut(token() && REFUSED));
+addEventListener("signedout", () => app.querySelector(".shell") && !signedIn.signal.aborted && signOut(token() && REFUSED));
 addEventListener("hashchange", followLink);
 onTokenChange(() => (token() ? enter() : showSignIn()));
 if (!followLink()) enter();

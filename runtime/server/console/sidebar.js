@@ -1,123 +1,112 @@
-// The list of sessions, kept live by the socket's watch.
+// The side of the frame: links to the pages, the search, the list and the connection.
 
-import { request } from "./api.js";
-import { action, arrange, h, perFrame, toast } from "./dom.js";
-import { activity, ago } from "./format.js";
+import { read } from "./api.js";
+import { h } from "./dom.js";
+import { STATES, counted } from "./format.js";
 import { icon, iconButton } from "./icons.js";
+import { sessionList } from "./list.js";
+import { hint, keepFresh } from "./live.js";
+import { setOptions, setText } from "./parts.js";
 import { toggleTheme } from "./theme.js";
 
-const PAGE = 100;
-const WATCHED = ["status.update", "session.created", "session.closed", "session.deleted", "session.forked", "session.name", "prompt.queued"];
+const TYPING = 150; // milliseconds of quiet before a search
+const WATCHED = [
+  ...["created", "deleted", "forked", "name", "agent", "closed", "quarantined", "released"].map((name) => `session.${name}`),
+  ...["turn.started", "turn.ended", "approval.requested", "approval.resolved", "question.asked", "question.answered"],
+  ...["tool.deferred", "tool.submitted"],
+];
 
-export function sidebar(signOut, signal) {
-  const infos = new Map();
-  const statuses = new Map();
-  let rows = new Map();
-  let shown = PAGE;
-  let oldest = null;
+/** It is also the socket's listener. `onState(connected)` is passed on. */
+export function sidebar({ agents, isAdmin, signOut, onState, signal }) {
+  const list = sessionList();
+  const changes = new EventTarget();
+  let counts = null;
+  let typing;
 
-  const list = h("nav.sessions", { "aria-label": "Sessions" });
-  const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter sessions" });
-  const more = h("button.bare.older", { onclick: action(showMore) }, "Show more");
-  const empty = h("p.muted.none", "No sessions.");
-  const link = h("span.state", { role: "status" }, "Connecting");
-  const host = h("a.button.bare", { href: "#/host" }, icon("chart"), "Host");
+  const search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search sessions", maxlength: 500, oninput, onkeydown });
+  const state = h("select", { "aria-label": "Filter by state", onchange: filter });
+  const agent = h("select", { "aria-label": "Filter by agent", onchange: filter, hidden: !agents.length });
+  const [waiting, broken] = [h("span.count.waiting", { hidden: true }), h("span.count.failed", { hidden: true })];
+  const link = (href, name, ...rest) => h("a.place", { href }, icon(name), rest);
+  const places = [
+    link("#/inbox", "inbox", h("span", "Inbox"), broken, waiting),
+    link("#/usage", "bars", h("span", "Usage")),
+    isAdmin && link("#/host", "chart", h("span", "Host")),
+  ].filter(Boolean);
+  const connection = h("span.state", { role: "status" }, "Connecting");
   const element = h(
-    "aside",
-    h("header", h("a.brand", { href: "#/" }, h("img", { src: "icon.svg", alt: "" }), "Callboard"), host),
-    h("div.tools", h("a.button.primary", { href: "#/new" }, icon("plus"), "New session"), search),
-    list,
-    h("footer", link, iconButton("theme", "Switch theme", toggleTheme), iconButton("leave", "Sign out", signOut)),
+    "aside.side",
+    h(
+      "header",
+      h("a.brand", { href: "#/" }, h("img", { src: "icon.svg", alt: "" }), "Callboard"),
+      h("a.button.primary", { href: "#/new", "aria-label": "New session" }, icon("plus"), "New"),
+    ),
+    h("div.places", places),
+    h("div.finder", { role: "search" }, h("div.search", icon("search"), search), state, agent),
+    list.element,
+    h("footer", connection, iconButton("theme", "Switch theme", toggleTheme), iconButton("leave", "Sign out", signOut)),
   );
 
-  const title = (info) => statuses.get(info.id)?.name || info.name || info.preview || "Untitled session";
-
-  const redraw = perFrame(() => {
-    const words = search.value.toLowerCase();
-    const found = [...infos.values()]
-      .filter((info) => `${title(info)} ${info.id} ${info.work_dir}`.toLowerCase().includes(words))
-      .sort((a, b) => b.created_at - a.created_at);
-    rows = new Map(found.slice(0, shown).map((info) => [info.id, row(info)]));
-    arrange(list, [...(rows.size ? rows.values() : [empty]), ...(oldest || found.length > shown ? [more] : [])]);
-    host.ariaCurrent = location.hash === "#/host" ? "page" : null;
-  });
-
-  function row(info) {
-    const href = `#/sessions/${info.id}`;
-    const anchor = rows.get(info.id) ?? h("a", { href }, h("span.title"), h("time"), h("span"), h("span.folder"));
-    const [state, label] = activity(statuses.get(info.id), (statuses.get(info.id) ?? info).state);
-    [title(info), ago(info.updated_at), label, info.work_dir.split("/").at(-1)].forEach((text, index) => {
-      if (anchor.children[index].textContent !== text) anchor.children[index].textContent = text;
-    });
-    anchor.children[2].className = `state ${state}`;
-    anchor.ariaCurrent = location.hash === href ? "page" : null;
-    return anchor;
+  function filter() {
+    clearTimeout(typing);
+    list.filter({ query: search.value.trim() || null, state: state.value || null, agent: agent.value || null });
+    for (const select of [state, agent]) select.classList.toggle("chosen", select.value !== "");
   }
 
-  /** The server also bounds a page in bytes, so only an empty one means the end. */
-  async function load(before) {
-    const known = before ? [] : [...infos.keys()];
-    const found = [];
-    do {
-      const page = await request("GET", "sessions", { limit: PAGE - found.length, before, children: false });
-      found.push(...page);
-      before = page.at(-1)?.id;
-    } while (before && found.length < PAGE);
-    for (const id of known) infos.delete(id);
-    for (const info of found) infos.set(info.id, info);
-    oldest = before;
-    redraw();
+  function oninput() {
+    clearTimeout(typing);
+    typing = setTimeout(filter, TYPING);
   }
 
-  const reload = () => load().catch((error) => toast(error.message));
-
-  async function showMore() {
-    shown += PAGE;
-    if (oldest) await load(oldest);
-    redraw();
+  function onkeydown(event) {
+    if (event.key !== "ArrowDown") return;
+    event.preventDefault();
+    list.focus();
   }
 
-  function closed(id) {
-    if (infos.has(id) && statuses.has(id)) infos.get(id).state = statuses.get(id).state;
-    statuses.delete(id);
-    redraw();
+  function showCounts() {
+    const label = (name) => STATES[name][1] + (counts?.[name] ? ` (${counted(counts, name)})` : "");
+    setOptions(state, [["", "Any state"], ...Object.keys(STATES).map((name) => [name, label(name)])]);
+    if (!counts) return;
+    badge(waiting, counted(counts, "waiting"), "waiting");
+    badge(broken, counted(counts, "failed", "quarantined"), "failed");
   }
 
-  function onWatched(id, { type, ts, payload }) {
-    if (type === "session.created" && payload.parent) return;
-    const info = infos.get(id);
-    if (type === "status.update") statuses.set(id, payload.status);
-    else if (type === "session.created") infos.set(id, { id, created_at: ts, updated_at: ts, work_dir: payload.work_dir });
-    else if (type === "session.closed") closed(id);
-    else if (type === "session.deleted") infos.delete(id);
-    else if (type === "session.forked") reload();
-    else if (info && type === "session.name") info.name = payload.name;
-    else if (info) Object.assign(info, { updated_at: ts, preview: info.preview || payload.text.slice(0, 200) });
-    redraw();
+  async function refreshCounts() {
+    counts = await read("session-counts");
+    showCounts();
+    changes.dispatchEvent(new Event("counts"));
   }
 
-  const clock = setInterval(redraw, 30_000);
-  signal.addEventListener("abort", () => clearInterval(clock));
-  search.addEventListener("input", redraw);
+  setOptions(agent, [["", "Any agent"], ...agents.map((name) => [name, name])]);
+  showCounts();
+  keepFresh(() => Promise.all([list.refresh(), refreshCounts()]), signal);
 
   return {
     element,
     types: WATCHED,
-    redraw,
-    onWatched,
-    onWatch() {
-      statuses.clear();
-      reload();
-    },
+    onWatch: hint,
+    onWatched: hint,
+    closed: hint,
+    deleted: hint,
     onState(connected) {
-      link.textContent = connected ? "Connected" : "Reconnecting";
-      link.className = `state ${connected ? "idle" : "waiting"}`;
-      element.parentElement.classList.toggle("offline", !connected);
+      setText(connection, connected ? "Connected" : "Reconnecting");
+      connection.className = `state ${connected ? "idle" : "failed"}`;
+      onState(connected);
     },
-    closed,
-    deleted(id) {
-      infos.delete(id);
-      redraw();
+    /** Calls `listener` with the count of each state, now and whenever they are read. */
+    onCounts(listener, until) {
+      changes.addEventListener("counts", () => listener(counts), { signal: until });
+      if (counts) listener(counts);
+    },
+    markCurrent() {
+      for (const place of places) place.ariaCurrent = place.hash === location.hash ? "page" : null;
+      list.markCurrent();
     },
   };
+}
+
+function badge(element, number, what) {
+  element.hidden = number === "0";
+  setText(element, `${number} ${what}`);
 }

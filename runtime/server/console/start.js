@@ -1,9 +1,13 @@
 // The page that starts a session.
 
-import { newId, request, sessionApi } from "./api.js";
+import { BASE, newId, read, request, sessionApi } from "./api.js";
 import { sendOnEnter, sender } from "./composer.js";
-import { action, h } from "./dom.js";
-import { backLink } from "./icons.js";
+import { action, fill, h } from "./dom.js";
+import { backLink, icon } from "./icons.js";
+import { keepFresh } from "./live.js";
+import { setOptions } from "./parts.js";
+
+const DRAFT = `callboard.start:${BASE.pathname}`;
 
 export const modelName = (model) => `${model.provider}/${model.id}`;
 
@@ -13,25 +17,66 @@ function newTry() {
   return { id, api, send: sender(api) };
 }
 
-export function startPage({ models, sessions }) {
-  const tries = new Map(); // by folder and model: trying the same again makes no second session
+export function startPage({ models, agents, sessions, signal }) {
+  const tries = new Map(); // by the choices: trying the same again makes no second session
   const text = h("textarea", { rows: 4, placeholder: "Describe the task", "aria-label": "First prompt" });
   const folder = h("input", { placeholder: "The server's work root", autocapitalize: "off", spellcheck: "false" });
-  const model = h("select", h("option", { value: "" }, "Default"), models.map((info) => h("option", modelName(info))));
+  const model = h("select");
+  const agent = h("select", { onchange: check }, h("option", { value: "" }, "Default"), agents.map((name) => h("option", { value: name }, name)));
+  const notice = h("div.start-notice", { hidden: true });
+  const fields = { text, folder, model, agent };
+  let [usual, problem, lacksModel] = [null, null, false];
+
+  function showModels() {
+    setOptions(model, [["", usual ? `Default (${usual})` : "Default"], ...models.map(modelName).map((name) => [name, name])]);
+  }
+
+  /** The operator may mend models.json while this page is open. */
+  async function check() {
+    const asked = agent.value;
+    let [listed, found, failure] = [models, {}, null];
+    try {
+      [listed, found] = await Promise.all([read("models"), read("default-model", { agent: asked || null })]);
+    } catch (error) {
+      if (error.status === null) return;
+      if (error.status !== 403) failure = error.message;
+    }
+    if (asked !== agent.value) return;
+    models.splice(0, models.length, ...listed); // the session's page has the same list
+    usual = found.name;
+    showModels();
+    if (problem === failure && lacksModel === Boolean(found.is_missing)) return;
+    [problem, lacksModel] = [failure, Boolean(found.is_missing)];
+    notice.hidden = !(problem || lacksModel);
+    fill(notice, icon("alert"), h("div", problem ? [h("b", "The server cannot list its models."), h("p", problem)] : noModel()));
+    button.disabled = lacksModel;
+  }
+
+  function keepDraft() {
+    sessionStorage.setItem(DRAFT, JSON.stringify(Object.fromEntries(Object.entries(fields).map(([name, { value }]) => [name, value]))));
+  }
+
+  function restoreDraft() {
+    for (const [name, value] of Object.entries(JSON.parse(sessionStorage.getItem(DRAFT) ?? "{}"))) fields[name].value = value;
+    for (const select of [model, agent]) if (select.selectedIndex < 0) select.value = "";
+  }
 
   async function create() {
-    const choices = { work_dir: folder.value.trim() || null, model: model.value || null };
+    const choices = { work_dir: folder.value.trim() || null, model: model.value || null, agent: agent.value || null };
     const [key, prompt] = [JSON.stringify(choices), text.value.trim()];
+    if (!prompt) return text.focus();
     if (!tries.has(key)) tries.set(key, newTry());
     const { id, send } = tries.get(key);
     try {
       await request("POST", "sessions", { id, exist_ok: true, ...choices });
-      if (prompt) await send(prompt, "follow_up");
+      await send(prompt, "follow_up");
       tries.delete(key);
     } finally {
       await Promise.allSettled([...tries.values()].map(deleteIfEmpty));
     }
-    location.hash = `#/sessions/${id}`;
+    text.value = "";
+    keepDraft();
+    if (!signal.aborted) location.hash = `#/sessions/${id}`;
   }
 
   /** A prompt may have arrived though its answer did not, so the server is asked. */
@@ -46,13 +91,25 @@ export function startPage({ models, sessions }) {
   sendOnEnter(text, () => button.click());
   const form = h(
     "form.card.start",
-    { onsubmit: action(create) },
+    { onsubmit: action(create), oninput: keepDraft },
     text,
-    h("div.fields", h("label", "Folder", folder), h("label", "Model", model), button),
+    h("div.fields", agents.length > 0 && h("label", "Agent", agent), h("label", "Model", model), h("label", "Folder", folder), button),
   );
+  showModels();
+  restoreDraft();
+  keepFresh(check, signal);
   return h(
     "section.page",
-    h("header.bar", backLink(), h("h1", "New session")),
-    h("div.scroll.centred", h("div.column", h("h2.greeting", "What should the agent do?"), form)),
+    h("header.bar", backLink(), h("h1.page-title", "New session")),
+    h("div.scroll.centred", h("div.column", h("h2.greeting", "What should the agent do?"), notice, form)),
   );
 }
+
+const noModel = () => [
+  h("b", "The server has no model yet."),
+  h(
+    "p",
+    ["Add a provider to its ", h("code", "models.json"), ". Or start it again with ", h("code", "ANTHROPIC_API_KEY"), " or "],
+    [h("code", "OPENAI_API_KEY"), " set, or with ", h("code", "--model embedded/default"), " to run a small model on its own machine."],
+  ),
+];
