@@ -52,6 +52,8 @@ SAMPLES = [
         metadata='{"team": "a"}',
         state="idle",
         query="a",
+        agent="support",
+        parent="Health",
         order="updated",
         children=False,
     ),

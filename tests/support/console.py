@@ -1,9 +1,13 @@
 """Steps for the console's tests. Set SCREENSHOTS to a folder to keep a picture of each page."""
 
 import os
+from pathlib import Path
 
 from playwright.async_api import expect
 
+from tests.support import missing
+
+AXE = Path(__file__).parents[2] / ".venv/npm/node_modules/axe-core/axe.min.js"
 PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
 
 
@@ -31,6 +35,22 @@ async def send(page, text, how="Send"):
 async def photograph(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         await page.screenshot(path=f"{folder}/{name}.png")
+
+
+async def audit(page, name):
+    """In both themes, axe-core finds nothing serious, and nothing is wider than the screen."""
+    if not await page.evaluate("'axe' in window"):
+        await page.evaluate(AXE.read_text() if AXE.exists() else missing("axe-core"))
+    for scheme in ("dark", "light"):
+        await page.emulate_media(color_scheme=scheme)
+        await photograph(page, f"{name}-{scheme}")
+        only = {"runOnly": ["color-contrast"]} if scheme == "dark" else {}
+        options = {"resultTypes": ["violations"], "preload": False, **only}
+        found = await page.evaluate("async (o) => (await axe.run(o)).violations", options)
+        serious = [each for each in found if each["impact"] in ("serious", "critical")]
+        assert [(each["id"], each["nodes"][0]["html"]) for each in serious] == [], scheme
+    wide = "(all) => all.filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.className)"
+    assert await page.locator("html, .scroll, .sessions").evaluate_all(wide) == []
 
 
 async def open_session(api, browse, *texts, **options):

@@ -52,7 +52,7 @@ export async function request(method, path, params = {}, bearer = token(), signa
 }
 
 /** A GET that is made again and again, so it gives up on a connection that has died in silence. */
-export const read = (path, params) => request("GET", path, params, token(), AbortSignal.timeout(PATIENCE));
+export const read = (path, params, bearer = token()) => request("GET", path, params, bearer, AbortSignal.timeout(PATIENCE));
 
 /** The first `most` sessions. The server also bounds a page in bytes, so only an empty one means the end. */
 export async function listSessions(filters, most) {

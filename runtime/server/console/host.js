@@ -20,7 +20,7 @@ export function hostPage({ isAdmin, signal }) {
   if (!isAdmin) return page("Host", blank("chart", "This page is for the host's operators", "Your sign-in lacks the admin action."));
   const charts = {
     open_sessions: chart("Open sessions", count, 5),
-    running_turns: chart("Running turns", count, 5),
+    running_turns: chart("Open turns", count, 5),
     rate: chart("Turns per second", count, 1),
     lag: chart("Loop lag", (milliseconds) => `${count(milliseconds)} ms`, 10),
   };

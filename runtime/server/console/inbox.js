@@ -19,9 +19,18 @@ const HALTS = {
 
 export function inboxPage({ sessions, isAdmin, signal }) {
   const tones = { waiting: "warn", failed: "bad", quarantined: "bad", unfinished: "warn", running: "" };
-  const tiles = Object.entries(tones).map(([state, tone]) => [state, tile(STATES[state][1], tone)]);
   const waiting = waitingSection();
   const halted = Object.keys(HALTS).map((state) => haltedSection(state, isAdmin));
+  const tiles = Object.entries(tones).map(([state, tone]) => [state, tile(STATES[state][1], tone, () => goTo(state))]);
+
+  /** The inbox has no part for those at work, so the list shows them. */
+  function goTo(state) {
+    const section = [waiting, ...halted].find((each) => each.state === state);
+    if (!section) return sessions.showOnly(state);
+    section.element.scrollIntoView();
+    section.element.querySelector("h2").focus({ preventScroll: true });
+  }
+
   sessions.onCounts((counts) => tiles.forEach(([state, { show }]) => show(counted(counts, state))), signal);
   keepFresh(() => Promise.all([waiting, ...halted].map((section) => section.refresh())), signal);
   return page(
@@ -82,7 +91,7 @@ function waitingSection() {
     more.hidden = own.length <= wanted;
   }
 
-  return { element: h("section.waiting-list", heading, list, none, more), refresh };
+  return { state: "waiting", element: h("section.waiting-list", heading, list, none, more), refresh };
 }
 
 function waitingCard(id, onChange) {
@@ -156,7 +165,7 @@ function haltedSection(state, isAdmin) {
     more.hidden = found.length <= wanted;
   }
 
-  return { element, refresh };
+  return { state, element, refresh };
 }
 
 function aboutOf(info) {

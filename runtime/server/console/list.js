@@ -7,6 +7,7 @@ import { icon } from "./icons.js";
 import { setText } from "./parts.js";
 
 const PAGE = 100;
+const ID = /^[\w.-]*[\d_-][\w.-]*$/; // and not a plain word
 const MOST_SUBAGENTS = 1000; // of one session
 
 export function sessionList() {
@@ -33,13 +34,21 @@ export function sessionList() {
       entries = tree;
       more.hidden = found.length <= wanted;
       note.hidden = found.length > 0;
-      setText(note, Object.values(filters).some(Boolean) ? "No session matches." : "No sessions yet.");
+      if (!note.hidden) explainNone();
       draw();
     } catch (error) {
       if (ticket !== latest || error.status === null) return; // the frame says that the server is away
-      note.hidden = false;
+      [note.hidden, note.dataset.about] = [false, ""];
       fill(note, h("span.error", error.message));
     }
+  }
+
+  function explainNone() {
+    const asked = JSON.stringify(filters);
+    if (note.dataset.about === asked) return;
+    note.dataset.about = asked;
+    const byId = ID.test(filters.query ?? "") && h("p", h("a", { href: `#/sessions/${filters.query}` }, "Open it as a session's id"));
+    fill(note, Object.values(filters).some(Boolean) ? "No session matches." : "No sessions yet.", byId);
   }
 
   async function withSubagents(infos, depth) {

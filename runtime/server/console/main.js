@@ -1,6 +1,6 @@
 // Signs in, and shows the page that the URL's fragment names.
 
-import { onTokenChange, read, request, setToken, takeLinkToken, token } from "./api.js";
+import { onTokenChange, read, setToken, takeLinkToken, token } from "./api.js";
 import { fill, h, toast } from "./dom.js";
 import { hostPage } from "./host.js";
 import { icon } from "./icons.js";
@@ -20,7 +20,7 @@ const PAGES = new Map([["", startPage], ["new", startPage], ["inbox", inboxPage]
 let signedIn = new AbortController();
 
 /** Why this token cannot list sessions, or null. That is all that the console needs of one. */
-const failureOf = (bearer) => request("GET", "sessions", { limit: 0 }, bearer).then(() => null, (error) => error);
+const failureOf = (bearer) => read("sessions", { limit: 0 }, bearer).then(() => null, (error) => error);
 const isRefusal = (failure) => failure?.status === 401 || failure?.status === 403;
 
 /** With `offered`, it tries that token. All tabs share the stored one, so only a good one replaces it. */

@@ -18,10 +18,11 @@ export function page(title, body, ...tools) {
   );
 }
 
-/** A figure with its name. `tone` colours one that is not zero. */
-export function tile(label, tone = "") {
+/** A figure with its name. `tone` colours one that is not zero. With `onclick` it is a button. */
+export function tile(label, tone = "", onclick = null) {
   const [value, note] = [h("b", "–"), h("small")];
-  const element = h("div.card.tile", h("span", label), value, note);
+  const parts = [h("span", label), value, note];
+  const element = onclick ? h("button.card.tile", { onclick }, parts) : h("div.card.tile", parts);
   function show(text, about = "") {
     setText(value, text);
     setText(note, about);

@@ -69,7 +69,7 @@ export function sidebar({ agents, isAdmin, signOut, onState, signal }) {
     setOptions(state, [["", "Any state"], ...Object.keys(STATES).map((name) => [name, label(name)])]);
     if (!counts) return;
     badge(waiting, counted(counts, "waiting"), "waiting");
-    badge(broken, counted(counts, "failed", "quarantined"), "failed");
+    badge(broken, counted(counts, "failed", "quarantined"), "stopped");
   }
 
   async function refreshCounts() {
@@ -98,6 +98,11 @@ export function sidebar({ agents, isAdmin, signOut, onState, signal }) {
     onCounts(listener, until) {
       changes.addEventListener("counts", () => listener(counts), { signal: until });
       if (counts) listener(counts);
+    },
+    showOnly(name) {
+      [search.value, state.value, agent.value] = ["", name, ""];
+      filter();
+      if (!element.checkVisibility()) location.hash = "#/";
     },
     markCurrent() {
       for (const place of places) place.ariaCurrent = place.hash === location.hash ? "page" : null;

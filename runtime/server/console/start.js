@@ -48,7 +48,7 @@ export function startPage({ models, agents, sessions, signal }) {
     if (problem === failure && lacksModel === Boolean(found.is_missing)) return;
     [problem, lacksModel] = [failure, Boolean(found.is_missing)];
     notice.hidden = !(problem || lacksModel);
-    fill(notice, icon("alert"), h("div", problem ? [h("b", "The server cannot list its models."), h("p", problem)] : noModel()));
+    fill(notice, icon("alert"), h("div", problem ? [h("b", "The server cannot list its models."), h("p", problem)] : noModel(agents)));
     button.disabled = lacksModel;
   }
 
@@ -93,7 +93,7 @@ export function startPage({ models, agents, sessions, signal }) {
     "form.card.start",
     { onsubmit: action(create), oninput: keepDraft },
     text,
-    h("div.fields", agents.length > 0 && h("label", "Agent", agent), h("label", "Model", model), h("label", "Folder", folder), button),
+    h("div.fields", agents.length > 0 && h("label", "Agent", agent), h("label.wide", "Model", model), h("label", "Folder", folder), button),
   );
   showModels();
   restoreDraft();
@@ -105,11 +105,12 @@ export function startPage({ models, agents, sessions, signal }) {
   );
 }
 
-const noModel = () => [
+const noModel = (agents) => [
   h("b", "The server has no model yet."),
   h(
     "p",
     ["Add a provider to its ", h("code", "models.json"), ". Or start it again with ", h("code", "ANTHROPIC_API_KEY"), " or "],
     [h("code", "OPENAI_API_KEY"), " set, or with ", h("code", "--model embedded/default"), " to run a small model on its own machine."],
+    agents.length > 0 && " Or choose an agent that has a model.",
   ),
 ];

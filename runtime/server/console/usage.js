@@ -26,7 +26,7 @@ function sum(rows) {
 export function usagePage() {
   const key = h("select", { onchange: load });
   const only = h("select", { onchange: draw });
-  const period = h("select", { onchange: load }, PERIODS.map((days) => h("option", { value: days, selected: days === 30 }, `Last ${days} days`)));
+  const period = h("select", { onchange: load }, PERIODS.map((days) => h("option", { value: days, selected: days === 30 }, `${days} days`)));
   const body = h("div.stack", h("p.muted", "Adding up…"));
   let [report, days, latest] = [null, [], 0];
 
@@ -78,7 +78,7 @@ function figures(key, rows, days) {
     return element;
   });
   return [
-    h("div.tiles", tiles),
+    h("div.tiles.led", tiles),
     bars(measure === "cost" ? "Cost per day" : "Tokens per day", days.map((day) => dayName.format(new Date(day))), series, format),
     h("div.pair", table(`By ${key}`, key, groups, measure), table("By day", "Day (UTC)", byDay, measure)),
   ];

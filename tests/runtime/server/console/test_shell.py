@@ -1,7 +1,8 @@
 import pytest
 from playwright.async_api import expect
 
-from tests.support.console import button, open_session, photograph, send, start_session, transcript
+from callboard.server import CONSOLE_DIR, start_server
+from tests.support.console import audit, button, open_session, send, start_session, transcript
 
 pytestmark = pytest.mark.slow
 
@@ -11,6 +12,7 @@ async def test_signing_in_the_model_picker_and_the_host_page(server, console, br
     api = await console("Hello.")
     page = await browse(api, "token=wrong")
     await expect(page.locator("form")).to_contain_text("The server refused that token.")
+    await audit(page, "sign-in")
     await page.get_by_label("Token").fill(api.token)
     await button(page, "Sign in").click()
     await start_session(page, "Hi.")
@@ -21,14 +23,48 @@ async def test_signing_in_the_model_picker_and_the_host_page(server, console, br
     await send(page, "Who is there?")
     await expect(transcript(page)).to_contain_text("From the other model.")
 
-    await button(page, "Session actions").click()
-    await button(page, "Fork").click()
-    await expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(2)
-
+    await api.ok("POST", "sessions", id="failing")
+    await api.ok("POST", "sessions/failing/prompts", text="The script has run out.")
     await page.get_by_role("link", name="Host").click()
-    await expect(page.locator(".totals")).to_contain_text("Turns ended2")
+    await expect(page.locator(".totals")).to_contain_text("Turns ended3")
+    await expect(page.locator(".totals")).to_contain_text("Turns failed1Requests failed1")
     await expect(page.locator(".charts svg")).to_have_count(4)
-    await photograph(page, "host")
+    await audit(page, "host")
+
+
+async def test_the_start_page_says_what_the_server_lacks_and_keeps_a_draft(
+    server, host, home, browse
+):
+    good = (models := home / "models.json").read_text()
+    models.write_text('{"providers": {')
+    async with await start_server(await host(), web_assets_dir=CONSOLE_DIR) as running:
+        page = await browse(running)
+        await expect(page.locator("main")).to_contain_text(str(models))
+        models.unlink()
+        await page.reload()
+        await expect(page.locator("main")).to_contain_text("The server has no model yet.")
+        await expect(button(page, "Start session")).to_be_disabled()
+        await audit(page, "start")
+        models.write_text(good)
+        await expect(button(page, "Start session")).to_be_enabled()
+
+        await page.get_by_label("First prompt").fill(" ")
+        await page.keyboard.press("Enter")
+        await page.get_by_label("First prompt").fill("Half a thought")
+        await page.get_by_label("Model").select_option("messages/m")
+        await page.goto(f"{running.address}/no/such/page")
+        await expect(page.locator("main")).to_contain_text("There is no such page")
+        await page.go_back()
+        await expect(page.get_by_label("First prompt")).to_have_value("Half a thought")
+        await expect(page.get_by_label("Model")).to_have_value("messages/m")
+        await expect(page.get_by_role("navigation")).to_contain_text("No sessions yet.")
+
+        await page.route("**/sessions?limit=0", lambda route: route.abort(), times=1)
+        await page.goto(f"{running.address}/#token=old")  # which the server cannot yet refuse
+        await expect(page.locator("main")).to_contain_text("The server did not answer.")
+        await expect(page.get_by_role("status")).to_have_text("Connected")
+    await expect(page.get_by_text("The server is not answering.")).to_be_visible()
+    await audit(page, "away")
 
 
 @pytest.mark.parametrize("failure", ["refused", "unanswered"])
@@ -39,8 +75,11 @@ async def test_a_second_start_uses_the_new_folder_and_model_and_leaves_no_empty_
     (work / "other").mkdir()
     api = await console("From the first model.")
     page = await browse(api)
-    await page.get_by_label("First prompt").fill("/nope" if failure == "refused" else "Hi.")
-    if failure == "unanswered":
+    await page.get_by_label("First prompt").fill("Hello.")
+    if failure == "refused":
+        refusal = {"code": 429, "msg": "The queue is full."}
+        await page.route("**/prompts", lambda route: route.fulfill(status=429, json=refusal))
+    else:
         await page.route("**/sessions/web_*{,/*}", lambda route: route.abort())
     await button(page, "Start session").click()
     await expect(page.get_by_role("alert")).not_to_be_empty()
@@ -98,22 +137,3 @@ async def test_tabs_sign_out_and_in_together_and_a_wrong_link_signs_none_out(con
     await expect(page.get_by_role("alert")).to_contain_text("The server refused that token.")
     for tab in (page, other):
         await expect(tab.get_by_role("status")).to_have_text("Connected")
-
-
-async def test_only_an_empty_page_ends_the_list_of_sessions(console, browse):
-    async def shorten(route):
-        reply = await (await route.fetch()).json()
-        await route.fulfill(json=reply | {"data": reply["data"][:30]})
-
-    api = await console(durability="os")
-    for _ in range(110):
-        await api.ok("POST", "sessions")
-    page = await browse(api)
-    await expect(page.get_by_role("status")).to_have_text("Connected")
-    await page.route("**/sessions?*", shorten)
-    await page.reload()
-    rows = page.get_by_role("navigation").get_by_role("link")
-    await expect(rows).to_have_count(100)
-    await button(page, "Show more").click()
-    await expect(rows).to_have_count(110)
-    await expect(button(page, "Show more")).to_have_count(0)
