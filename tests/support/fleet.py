@@ -61,7 +61,8 @@ async def begin(harness, session_id, text, agent="support", **metadata):
         await session.prompt(text)
         async for event in events:
             if event.type in ends:
-                return session
+                break
+    return session
 
 
 async def quarantine(harness, session):

@@ -35,7 +35,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
     await fleet.quarantine(before, await fleet.begin(before, "deadly", "Export it all"))
     await before.close()
 
-    harness = await host(**fleet.options())
+    harness = await host(**fleet.options(), recovery="off")  # so only the console could load one
     async with await start_server(harness, web_assets_dir=CONSOLE_DIR) as server:
         page = await browse(server)
         await page.get_by_role("link", name="Inbox 2 stopped 3 waiting").click()
