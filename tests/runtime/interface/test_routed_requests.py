@@ -5,7 +5,14 @@ import inspect
 import pytest
 
 from callboard.client import Client, RemoteSession
-from callboard.messages.requests import ROUTED, ShutDown
+from callboard.messages.requests import (
+    ROUTED,
+    CountSessions,
+    GetDailyUsage,
+    GetDefaultModel,
+    ListAgents,
+    ShutDown,
+)
 from tests.messages.samples import SAMPLES, host_options, over_http, prepared, serving
 
 
@@ -60,4 +67,5 @@ async def test_every_routed_request_but_shutdown_is_sent_by_a_public_method(monk
             if not name.startswith("_") and method != client.close:
                 with pytest.raises(Sent):
                     await use(method)
-    assert recorder.kinds == {*ROUTED} - {ShutDown}
+    for_front_ends = {ListAgents, GetDefaultModel, CountSessions, GetDailyUsage}
+    assert recorder.kinds == {*ROUTED} - {ShutDown} - for_front_ends
