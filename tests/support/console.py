@@ -1,13 +1,12 @@
 """Steps for the console's tests. Set SCREENSHOTS to a folder to keep a picture of each page."""
 
 import os
-from pathlib import Path
 
 from playwright.async_api import expect
 
-from tests.support import missing
+from tests.support import ROOT, missing
 
-AXE = Path(__file__).parents[2] / ".venv/npm/node_modules/axe-core/axe.min.js"
+AXE = ROOT / ".venv/npm/node_modules/axe-core/axe.min.js"
 PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
 
 

@@ -20,8 +20,8 @@ export function sessionList() {
 
   const list = h("ul", { onkeydown: onKey, onfocusin: markCurrent });
   const note = h("div.none", "Loading…");
-  const more = h("button.older", { hidden: true, onclick: showMore }, "Show more");
-  const element = h("nav.sessions", { "aria-label": "Sessions" }, list, note, more);
+  const more = h("button.older", { onclick: showMore }, "Show more");
+  const element = h("nav.sessions", { "aria-label": "Sessions" }, list, note);
   const links = () => [...rows.values()].map((row) => row.link);
 
   /** Only the reply to the latest question is drawn. */
@@ -32,14 +32,13 @@ export function sessionList() {
       const tree = await withSubagents(found.slice(0, wanted), 0);
       if (ticket !== latest) return;
       entries = tree;
-      more.hidden = found.length <= wanted;
-      note.hidden = found.length > 0;
-      if (!note.hidden) explainNone();
+      if (!found.length) explainNone();
+      arrange(element, [list, !found.length && note, found.length > wanted && more].filter(Boolean));
       draw();
     } catch (error) {
       if (ticket !== latest || error.status === null) return; // the frame says that the server is away
-      [note.hidden, note.dataset.about] = [false, ""];
-      fill(note, h("span.error", error.message));
+      note.dataset.about = "";
+      arrange(element, [fill(note, h("span.error", error.message)), list]);
     }
   }
 
@@ -48,7 +47,7 @@ export function sessionList() {
     if (note.dataset.about === asked) return;
     note.dataset.about = asked;
     const byId = ID.test(filters.query ?? "") && h("p", h("a", { href: `#/sessions/${filters.query}` }, "Open it as a session's id"));
-    fill(note, Object.values(filters).some(Boolean) ? "No session matches." : "No sessions yet.", byId);
+    fill(note, Object.values(filters).some(Boolean) ? "No session matches." : "No sessions.", byId);
   }
 
   async function withSubagents(infos, depth) {

@@ -57,7 +57,7 @@ async def test_the_start_page_says_what_the_server_lacks_and_keeps_a_draft(
         await page.go_back()
         await expect(page.get_by_label("First prompt")).to_have_value("Half a thought")
         await expect(page.get_by_label("Model")).to_have_value("messages/m")
-        await expect(page.get_by_role("navigation")).to_contain_text("No sessions yet.")
+        await expect(page.get_by_role("navigation")).to_contain_text("No sessions.")
 
         await page.route("**/sessions?limit=0", lambda route: route.abort(), times=1)
         await page.goto(f"{running.address}/#token=old")  # which the server cannot yet refuse
