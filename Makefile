@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYRIGHT := .venv/node_modules/.bin/pyright
 MCP_SERVERS := .venv/mcp-servers/.installed
+NPM_PACKAGES := .venv/npm/.installed
+NODE := .venv/node/bin/node
 
 # The editable install links each file, so it is redone when a source folder gains or loses one.
 SOURCES := pyproject.toml $(shell find actors messages runtime -type d -not -name __pycache__)
@@ -14,7 +16,8 @@ run: .venv/.local
 
 test: MARKS := not slow
 test-slow: MARKS := slow
-test-slow: $(if $(shell command -v npm),$(MCP_SERVERS))
+test-slow: $(if $(shell command -v npm),$(MCP_SERVERS) $(NPM_PACKAGES))
+test-slow: $(if $(shell command -v micromamba),$(NODE))
 
 # Many tests start Python, which would compile it all each time if it may not write bytecode.
 test test-slow: .venv/.dev
@@ -70,6 +73,17 @@ $(MCP_SERVERS): | $(BIN)/python
 	  @modelcontextprotocol/server-everything@2026.8.31 \
 	  @modelcontextprotocol/server-filesystem@2026.8.31
 	@touch $@
+
+# The chat protocols' own clients, what the example page is built with, and the accessibility check.
+$(NPM_PACKAGES): Makefile | $(BIN)/python
+	npm install --loglevel error --no-audit --no-fund --no-save --ignore-scripts --prefix $(@D) \
+	  @ag-ui/client@1.0.5 @ai-sdk/react@4.0.192 ai@7.1.5 axe-core@4.14.1 esbuild@0.28.2 \
+	  react@19.3.1 react-dom@19.3.1 zod@4.6.7
+	@touch $@
+
+# Those clients need a newer Node than Debian's. Without micromamba, tests try the one on the PATH.
+$(NODE): | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/node --channel conda-forge 'nodejs>=22'
 
 .venv/.local .venv/.dev: .venv/.%: $(SOURCES) | $(BIN)/python
 	$(INSTALL) '.[$*]'

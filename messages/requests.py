@@ -566,6 +566,13 @@ class Restrict(InternalRequest[Status]):
     """Give the session only a tenant's rights, from now on and on every host."""
 
 
+@frozen(kw_only=True)
+class SetClientTools(InternalRequest[Status]):
+    """Offer the model the tools that a chat client runs, in place of its earlier ones."""
+
+    tools: tuple[JsonObject, ...]  # each has the fields of a ToolSpec
+
+
 REQUESTS: dict[str, type[Request[Any]]] = {
     name: kind
     for name, kind in list(globals().items())

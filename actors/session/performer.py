@@ -97,6 +97,8 @@ class Performer:
                 self._answer(reply, is_active)
             case requests.Restrict():
                 self._settings.change(own.ChangeSettings(reply, {"for_tenant": True}))
+            case requests.SetClientTools(tools=tools):
+                self._settings.change(own.ChangeSettings(reply, {"client_tools": list(tools)}))
             case requests.SetName(name=name):
                 self._record([events.SessionName(name=name)])
                 self._answer(reply, self._state.status())

@@ -417,7 +417,8 @@ class Session(Actor[own.SessionMessage]):
         if self._settings.refusal:
             return
         goes_on = self._recovery.is_carried(state) and not state.settings.parked
-        self._hands_over = is_handover and (goes_on or self._settings.wiring.config.is_subagent)
+        is_awaited = self._settings.wiring.config.is_subagent or state.client_tools is not None
+        self._hands_over = is_handover and (goes_on or is_awaited)
         if not is_handover and self._phase in (Phase.OPEN, Phase.DRAINING):
             if self._lease:
                 self._lease.park()

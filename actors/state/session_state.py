@@ -20,6 +20,7 @@ from callboard.messages import events, requests
 from callboard.messages.codec import FORMAT
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import SESSION_CLOSED, Event
+from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import (
     BackgroundTask,
     ContextUsage,
@@ -312,6 +313,11 @@ class SessionState:
             for task in self.tasks.values()
             if task.status == "running"
         ]
+
+    @property
+    def client_tools(self) -> list[JsonObject] | None:
+        """None unless a chat client has used the session."""
+        return self.settings.chosen.get("client_tools")
 
     @property
     def serves_parent(self) -> bool:

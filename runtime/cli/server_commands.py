@@ -50,6 +50,7 @@ async def serve(
     max_model_calls: int | None = None,
     allow_host: list[str] | None = None,
     allow_origin: list[str] | None = None,
+    client_tools: bool = False,
     drain: float = 0,
     store: Store = None,
     lease: float | None = None,
@@ -77,6 +78,7 @@ async def serve(
             By default, 10,000.
         allow_host: Another name that the server is reached by, such as a proxy's.
         allow_origin: Another site whose pages may call the API.
+        client_tools: Let a chat front end add tools that it runs itself.
         drain: Seconds that running turns get to finish at a shutdown.
         lease: With a store, seconds of silence after which other replicas take this one's sessions.
             By default, 10.
@@ -119,6 +121,7 @@ async def serve(
         work_roots=work_root,
         allowed_hosts=allow_host or (),
         allowed_origins=allow_origin or (),
+        client_tools=client_tools,
         drain=drain,
         default_agent=agent,
     )

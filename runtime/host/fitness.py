@@ -71,6 +71,8 @@ async def of_calls(
                 and (refusal := await _of_child(config, tool, child.session_id))
             ):
                 return refusal
+        elif config.settings.has_tool(name):
+            continue
         elif is_real and not (is_served and (served is None or name in served)):
             advice = "Refuse the call or interrupt the turn, if that tool is gone for good."
             text = _lacks(config, f"the tool {name!r}, which has a call open", advice).message

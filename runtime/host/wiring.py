@@ -28,6 +28,7 @@ from callboard.interface.session import HostedSession
 from callboard.mcp.asking import AskingWorkspace
 from callboard.mcp.hub import Attachment
 from callboard.messages import commands, events
+from callboard.messages.conversation import ToolSpec
 from callboard.messages.errors import CallboardError, session_closed
 from callboard.messages.values import Limits
 from callboard.middleware.hook_runner import HookRunner
@@ -40,6 +41,7 @@ from callboard.snapshots.recorder import Recorder
 from callboard.snapshots.store import Store
 from callboard.tools.builtin.coding import default_instructions
 from callboard.tools.builtin.skill import skill_tool
+from callboard.tools.external import ClientTool
 from callboard.tools.function import Tool
 from callboard.tools.guidance import Guidance
 from callboard.tools.toolbox import Toolbox, offered
@@ -174,6 +176,10 @@ class Wiring:
     async def changed(self, overrides: Mapping[str, Any], in_log: events.SessionCreated) -> Change:
         if "agent" in overrides:
             return await self._passed_on(overrides["agent"], in_log, "by_model" in overrides)
+        if "client_tools" in overrides:  # even a host that cannot run the session may log these
+            chosen = logged.chosen_after(in_log.chosen, overrides)
+            wiring = evolve(self, config=self.config.overridden(overrides))
+            return Change(wiring, [evolve(in_log.configured(), chosen=chosen)], None, False)
         config, base, model = self.config, self.config.base, None
         if choice := overrides.get("model"):
             if config.refusal and not config.refusal.code.startswith("model."):
@@ -241,10 +247,15 @@ class Wiring:
         )
 
     def tools(self) -> Mapping[str, Tool]:
-        tools = {} if self.config.settings.is_damaged else self.config.settings.tools
+        """Of two with one name, the first wins. So a client's never shadows the host's."""
+        settings = self.config.settings
+        tools = {} if settings.is_damaged else settings.tools
         if self._guidance.offered:
             tools = {skill_tool().name: skill_tool(), **tools}
         served: Any = self._served  # a ChainMap writes only to its first map
+        if settings.client_tools and not settings.is_damaged:
+            theirs = {each["name"]: ClientTool(ToolSpec(**each)) for each in settings.client_tools}
+            served = (*served, theirs)
         return ChainMap(dict(tools), *served) if served else tools
 
     def _system(self, tools: Mapping[str, Tool], exceptions: Sequence[str]) -> str:

@@ -16,12 +16,13 @@ from litestar.types import ASGIApp
 
 from callboard.api.harness import Harness
 from callboard.messages import http
-from callboard.messages.checks import StrPath
+from callboard.messages.checks import StrPath, checked_flag
 from callboard.messages.errors import invalid_argument
 from callboard.messages.requests import ROUTED, ShutDown
 from callboard.server import assets, documents, monitor
 from callboard.server.access import Authorize, TokenAuth
 from callboard.server.call import Caller
+from callboard.server.front_ends.gateway import EXPOSED_HEADERS, PROTOCOLS
 from callboard.server.gate import CALLER, Gate, Hosts
 from callboard.server.limits import ServerLimits
 from callboard.server.rest import AnyRequest, Kind, RestGateway, failed
@@ -38,6 +39,7 @@ def create_app(
     authorize: Authorize | None = None,
     token: str | None = None,
     default_agent: str | None = None,
+    client_tools: bool = False,
     work_roots: Sequence[StrPath] | None = None,
     web_assets_dir: StrPath | None = None,
     allowed_hosts: Collection[str] | None = None,
@@ -48,7 +50,7 @@ def create_app(
     """Return the API as an ASGI app. It neither starts nor closes the Harness.
 
     `authorize` decides each request. Without it, clients need `token`, or else the one in the
-    home folder's `server.token`.
+    home folder's `server.token`. With `client_tools`, a chat client may add tools that it runs.
     """
     if authorize and token is not None:
         raise invalid_argument("Give either authorize or token, not both.")
@@ -56,6 +58,7 @@ def create_app(
         "harness": harness,
         "log": logger,
         "default_agent": default_agent,
+        "client_tools": checked_flag("client_tools", client_tools),
         "auth": authorize or TokenAuth(token_for(harness, token)),
     }
     hosts = None if allowed_hosts is None else Hosts(names=names_in(allowed_hosts))
@@ -78,6 +81,11 @@ def build(
     offered = [kind for kind in ROUTED if services.shutdown or kind is not ShutDown]
     routes = [
         *(_api_route(services.rest, kind) for kind in offered),
+        *(
+            _route(methods, f"{http.API}/{name}{rest}", services.front_ends.handle)
+            for name in PROTOCOLS
+            for methods, rest in (("POST", ""), (["POST", "GET", "DELETE"], "/{rest:path}"))
+        ),
         _document("/openapi.json", lambda prefix: documents.openapi(offered, prefix)),
         _document("/asyncapi.json", documents.asyncapi),
         _route("GET", "/metrics", _metrics),
@@ -88,7 +96,7 @@ def build(
         return Response(failure, status_code=failure.code, headers=headers)
 
     origins = names_in(origins)
-    cors = CORSConfig(allow_origins=origins, expose_headers=[http.CURSOR_HEADER])
+    cors = CORSConfig(allow_origins=origins, expose_headers=[http.CURSOR_HEADER, *EXPOSED_HEADERS])
     app: ASGIApp = Litestar(
         routes,
         exception_handlers={Exception: explain},

@@ -12,6 +12,8 @@ import msgspec
 from callboard.messages import http, requests
 from callboard.messages.codec import PAYLOADS
 from callboard.messages.events import Event
+from callboard.messages.values import Interrupted
+from callboard.server.front_ends.gateway import PROTOCOLS, FrontEnd
 from callboard.server.rest import Kind
 from callboard.server.websocket import COMMANDS, ids_of
 from callboard.view import Item
@@ -71,6 +73,8 @@ def openapi(kinds: Iterable[Kind], prefix: str) -> Json:
     paths: Json = {}
     for kind in kinds:
         paths.setdefault(kind.path(), {})[kind.route.method.lower()] = _path(kind, schemas)
+    for name, protocol in PROTOCOLS.items():
+        paths |= _front_end(name, protocol, schemas)
     text = {"description": "The metrics", "content": {"text/plain": {"schema": _TEXT}}}
     responses = {"200": text, "default": _json("A failure", schemas.of(http.Failure))}
     summary = "Metrics in Prometheus form."
@@ -119,6 +123,35 @@ def _path(kind: Kind, schemas: _Schemas) -> Json:
             for name, schema in params["properties"].items()
         ]
     return described
+
+
+def _front_end(name: str, protocol: FrontEnd, schemas: _Schemas) -> Json:
+    events = {"text/event-stream": {"schema": _TEXT}}
+    stream = {"200": {"description": "The run's events", "content": events}}
+    stopped = _object(code={"const": 0}, msg=_TEXT, data=schemas.of(Interrupted))
+    body = _json("", schemas.of(protocol.body)) | {"required": True}
+    paths: Json = {}
+
+    def add(method: str, path: str, verb: str, summary: str, responses: Json, **more: Json) -> None:
+        names = re.findall(r"{(\w+)}", path)
+        paths.setdefault(path, {})[method] = {
+            "operationId": f"{verb}_{name.replace('-', '_')}{'_agent' if 'agent' in names else ''}",
+            "summary": f"{summary} ({protocol.title}).",
+            "parameters": [
+                {"name": each, "in": "path", "required": True, "schema": _TEXT} for each in names
+            ],
+            "responses": {**responses, "default": _json("A failure", schemas.of(http.Failure))},
+            **more,
+        }
+
+    for base in (f"{http.API}/{name}", f"{http.API}/{name}/{{agent}}"):
+        run = f"{base}/{{{protocol.id_name}}}/stream"
+        add("post", base, "run", "Start or go on with a run", stream, requestBody=body)
+        add("delete", run, "stop", "Stop a thread's run", {"200": _json("Success", stopped)})
+        if protocol.resume:
+            nothing = {"204": {"description": "There is nothing to resume"}}
+            add("get", run, "resume", "The last reply, from its start", stream | nothing)
+    return paths
 
 
 def asyncapi(prefix: str) -> Json:

@@ -71,11 +71,11 @@ _STATUSES = {
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes}
 
 
-def parse(text: str | bytes, what: str) -> dict[str, Any]:
+def parse(text: str | bytes, what: str, most: int = MAX_VALUES) -> dict[str, Any]:
     """Return the JSON object in `text`, with lone surrogates replaced."""
     try:
         decoded = text if isinstance(text, str) else text.decode("utf-8-sig")
-        value = plain(_DECODER.decode(narrow(decoded, MAX_VALUES)))
+        value = plain(_DECODER.decode(narrow(decoded, most)))
     except RecursionError:
         problem = f"it is nested more than {MAX_DEPTH} deep"
     except ValueError as error:

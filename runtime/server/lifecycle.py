@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from callboard.actors.mailbox import to_completion
 from callboard.api.harness import Harness
-from callboard.messages.checks import StrPath, checked_seconds
+from callboard.messages.checks import StrPath, checked_flag, checked_seconds
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.server.access import TokenAuth
 from callboard.server.app import build, names_in, token_for
@@ -79,6 +79,7 @@ async def start_server(
     lock_path: StrPath | None = None,
     token: str | None = None,
     default_agent: str | None = None,
+    client_tools: bool = False,
     web_assets_dir: StrPath | None = None,
     work_roots: Sequence[StrPath] | None = None,
     allowed_hosts: Collection[str] = (),
@@ -108,6 +109,7 @@ async def start_server(
                 "log": logger,
                 "shutdown": server,
                 "default_agent": default_agent,
+                "client_tools": checked_flag("client_tools", client_tools),
             }
             given = {**own, "auth": TokenAuth(server.token), **(services or {})}
             server.services = parts = assemble(given, work_roots, limits)

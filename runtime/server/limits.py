@@ -5,6 +5,10 @@ from attrs import asdict, frozen
 from callboard.messages.errors import invalid_argument
 
 MAX_VALUES = 10_000  # in one JSON text, which is parsed on the loop
+MAX_CHAT_VALUES = 500_000  # in a chat client's request, which has its whole history
+MAX_THREAD_ID_CHARS = 4_096
+MAX_CLIENT_TOOLS = 128
+MAX_CLIENT_TOOLS_BYTES = 256 * 2**10  # of them all, as JSON
 MAX_PATH_CHARS = 4_096  # resolving a path takes quadratic time
 MAX_PAGE = 10_000  # events or sessions in one reply
 MAX_PAGE_BYTES = 4 * 2**20  # a page that reaches this ends

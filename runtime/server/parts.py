@@ -28,7 +28,7 @@ class Shutdown(Protocol):
 
 @frozen(kw_only=True)
 class Parts:
-    """The services that a request can use. `Services` adds the two gateways that call it."""
+    """The services that a request can use. `Services` adds the gateways that call it."""
 
     harness: Harness
     log: logging.Logger
@@ -45,6 +45,7 @@ class Parts:
     work_roots: Sequence[Path]
     tenants_dir: Path | None  # it has a folder for each Grant with metadata and no roots
     default_agent: str | None  # for a new session whose client names none
+    client_tools: bool  # whether a chat client may add tools that it runs itself
 
     @property
     def host(self) -> HostPort:

@@ -17,7 +17,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from callboard.messages import http, requests
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import Event
-from callboard.server import envelope
+from callboard.server import envelope, tenants
 from callboard.server.access import Grant
 from callboard.server.call import Admitted, Caller
 from callboard.server.handlers import carry_out
@@ -32,6 +32,8 @@ class RestGateway:
     async def handle(self, caller: Caller, kind: Kind, received: AnyRequest) -> ASGIApp:
         services = caller.services
         call, request = await self._admit(caller, kind, received)
+        if call.is_tenant and isinstance(request, requests.CreateSession | requests.ForkSession):
+            tenants.require_no_thread(request.id)
         if "text/event-stream" in caller.headers.get("accept", ""):
             match request:
                 case requests.ReadEvents():
@@ -80,6 +82,11 @@ async def _request(caller: Caller, kind: Kind, received: AnyRequest) -> Any:
     in_path = {name: value for name, value in received.path_params.items() if name != "session_id"}
     if not kind.route.has_body:
         return envelope.from_query(received.query_params.multi_items(), kind, in_path)
+    body = await json_body(caller, received)
+    return envelope.from_fields(envelope.parse(body or "{}", "The body"), kind, in_path)
+
+
+async def json_body(caller: Caller, received: AnyRequest) -> bytes:
     limits = caller.services.limits
     try:
         async with asyncio.timeout(limits.stall_timeout):
@@ -95,7 +102,7 @@ async def _request(caller: Caller, kind: Kind, received: AnyRequest) -> Any:
     media_type = caller.headers.get("content-type", "").partition(";")[0].strip().lower()
     if body and media_type != "application/json":
         raise CallboardError("request.not_json", "Send the body as Content-Type: application/json")
-    return envelope.from_fields(envelope.parse(body or "{}", "The body"), kind, in_path)
+    return body
 
 
 def _cursor(params: requests.ReadEvents, last_event_id: str | None) -> int | None:
@@ -123,10 +130,6 @@ async def _stream(
         else:
             await write(b"data: %b\n\n" % data)
 
-    async def hung_up() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
     services = call.services
     with services.connections.hold():
         async with subscribing as subscription:
@@ -137,10 +140,15 @@ async def _stream(
             beat = partial(write, b": heartbeat\n\n")
             await beat()  # some proxies hold the headers back until there is a body
             relay = asyncio.create_task(subscription.relay(send_event))
-            await first_of(relay, hung_up(), services.connections.keep_alive(beat))
+            await first_of(relay, hung_up(receive), services.connections.keep_alive(beat))
             if not relay.cancelled():  # the heartbeats have stopped, so none can follow the end
                 end = b"event: end\ndata: %b\n\n" % msgspec.json.encode(relay.result())
                 await services.connections.deliver(write(end, more=False))
+
+
+async def hung_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _shut_down(caller: Caller) -> None:

@@ -11,6 +11,7 @@ from attrs import fields_dict, frozen
 from callboard.messages.checks import StrPath
 from callboard.messages.errors import invalid_argument
 from callboard.server.answers import Approvals, Questions
+from callboard.server.front_ends.gateway import FrontEndGateway
 from callboard.server.limits import ServerLimits
 from callboard.server.monitor import Monitor
 from callboard.server.parts import Parts
@@ -26,6 +27,7 @@ class Services(Parts):
 
     rest: RestGateway
     websocket: WebSocketGateway
+    front_ends: FrontEndGateway
 
 
 def assemble(
@@ -44,6 +46,7 @@ def assemble(
     defaults: dict[str, Any] = {
         "rest": RestGateway(),
         "websocket": WebSocketGateway(),
+        "front_ends": FrontEndGateway(),
         "connections": connections,
         "subscribers": SessionStreams(harness),
         "events": Events(),
@@ -52,6 +55,7 @@ def assemble(
         "questions": Questions(log),
         "shutdown": None,
         "default_agent": None,
+        "client_tools": False,
         "monitor": Monitor(harness, connections),
         "limits": limits,
         "work_roots": roots,

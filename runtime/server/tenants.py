@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,18 @@ def own_folder(parent: Path, metadata: JsonObject) -> Path:
     """Where a tenant works if its Grant names no roots."""
     name = hashlib.sha256(msgspec.json.encode(dict(metadata), order="sorted")).hexdigest()
     return parent / f"tenant-{name[:32]}"
+
+
+def session_of_thread(metadata: JsonObject, thread_id: str) -> str:
+    """The id of the session behind a chat client's thread, which differs for each tenant."""
+    both = msgspec.json.encode([dict(metadata), thread_id], order="sorted")
+    return f"thread-{hashlib.sha256(both).hexdigest()[:40]}"
+
+
+def require_no_thread(session_id: str | None) -> None:
+    """A tenant that chose such an id could lie in wait for somebody else's thread."""
+    if re.fullmatch("thread-[0-9a-f]{40}", session_id or "", re.IGNORECASE):
+        raise CallboardError("auth.forbidden", "Ids of this form are kept for chat threads.")
 
 
 def make(folder: Path) -> None:

@@ -170,6 +170,9 @@ class Settings:
         Logged.OTHERWISE,
         lambda value: from_mapping(value) if value else {},
     )
+    client_tools: Sequence[JsonObject] | None = _setting(  # only a server sets this one
+        None, "a list of tool specs", _is(list), Logged.CHOICE, is_inherited=False
+    )
 
     # These are not overrides. A load works them out.
     work_dir: Path = Path()
@@ -211,6 +214,9 @@ class Settings:
             else own.get("launcher", self.launcher),
             "api_keys": {**own.get("api_keys", {}), **self.api_keys},
         }
+
+    def has_tool(self, name: str) -> bool:
+        return name in self.tools or any(name == each["name"] for each in self.client_tools or ())
 
     @property
     def model_name(self) -> str | None:

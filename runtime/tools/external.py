@@ -50,6 +50,21 @@ class ExternalTool(BuiltInTool):
         _not_run_here()
 
 
+class ClientTool(ExternalTool):
+    """One that a chat client has declared. The client checks the arguments itself.
+
+    Its schema is a stranger's, whose patterns and references could take any time to apply here.
+    """
+
+    def __init__(self, spec: ToolSpec) -> None:
+        self.function, self.name = _not_run_here, spec.name
+        self.needs_approval, self.timeout = False, None
+        self.spec, self.spec_chars = spec, len(str(spec))
+
+    def check(self, given: JsonObject) -> Arguments:
+        return Arguments(given, dict(given), {name: name for name in given})
+
+
 def external_tool(
     name: str,
     description: str,

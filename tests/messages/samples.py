@@ -97,6 +97,7 @@ SAMPLES = [
     r.QueuePrompt(queued=QUEUED, by_text=True),
     r.Say(text="Hello."),
     r.Restrict(),
+    r.SetClientTools(tools=({"name": "locate", "description": "", "parameters": {}},)),
     r.ShutDown(),  # the last, since it stops the server
 ]
 

@@ -22,7 +22,19 @@ async def test_the_openapi_document_has_every_route(serve):
     found = await document(await serve(), "openapi")
     assert found["info"]["title"] == "Callboard Server API"
     routes = {(method.upper(), path) for path, item in found["paths"].items() for method in item}
-    assert routes == {("GET", "/metrics"), *((op.route.method, op.path()) for op in ROUTED)}
+    chats = {
+        (method, f"/api/v1/{name}{agent}{rest}")
+        for agent in ("", "/{agent}")
+        for method, name, rest in (
+            ("POST", "ag-ui", ""),
+            ("DELETE", "ag-ui", "/{thread_id}/stream"),
+            ("POST", "ai-sdk", ""),
+            ("GET", "ai-sdk", "/{chat_id}/stream"),
+            ("DELETE", "ai-sdk", "/{chat_id}/stream"),
+        )
+    }
+    assert routes - chats == {("GET", "/metrics"), *((op.route.method, op.path()) for op in ROUTED)}
+    assert chats <= routes
 
 
 async def test_the_asyncapi_document_describes_the_frames_that_really_pass(serve):
