@@ -13,14 +13,13 @@ from typing import Any
 from callboard.actors.state.waits import id_of, owner_of
 from callboard.messages import events, http
 from callboard.messages.json_safe import JsonObject
-from callboard.server.front_ends.ag_ui_input import RunAgentInput
+from callboard.server.front_ends.ag_ui_input import SEEN_TURN, RunAgentInput
 from callboard.server.front_ends.conversation import Conversation, Exchange
 from callboard.server.front_ends.deliveries import Deliveries
 from callboard.server.front_ends.following import Ending
 from callboard.server.front_ends.inputs import shaped, text_of
 from callboard.view import items
 
-_SEEN = "callboardTurn"  # in the client's state: the last turn whose end it has seen
 _PREFIX = {"text": "TEXT", "thinking": "REASONING"}
 _APPROVAL = {
     "type": "object",
@@ -42,7 +41,7 @@ class AgUiRun:
         self._held = {each["id"]: each for each in messages[len(self._earlier) :]}
         self._held_results = {m.get("toolCallId"): m for m in messages if m["role"] == "tool"}
         self._holders = _holders(messages)
-        self._known = {each["id"] for each in self._earlier}
+        self._known = {said.key for said in self.chat.said}
         self._shown: dict[str, dict[str, Any]] = {}  # the messages after those, from the log
         self._open: tuple[str, items.BlockKind, list[str]] | None = None
         self._step: list[str] = []  # the ids of its messages
@@ -52,12 +51,10 @@ class AgUiRun:
 
     def wants_again(self, log: Conversation, exchange: Exchange, sent: Deliveries) -> bool:
         """To regenerate and to reconnect look alike, but for whether the client saw the reply."""
-        state = self._input.state
         if not exchange.ending or sent.went_to(exchange, self.run_id):
             return False
-        seen = state.get(_SEEN) if isinstance(state, dict) else None
-        if isinstance(seen, str) and (saw := log.of_turn(seen)):
-            return seen == exchange.turns[-1] or saw.seq > exchange.seq
+        if saw := log.of_turn(self.chat.seen_turn):
+            return self.chat.seen_turn == exchange.turns[-1] or saw.seq > exchange.seq
         return sent.has(exchange)
 
     def followed(self, log: Conversation, about: Exchange | None) -> list[Exchange]:
@@ -71,7 +68,7 @@ class AgUiRun:
         self._emit("RUN_STARTED", **self._ids(), protocolVersion="1.0")
 
     def prompt(self, key: str, text: str) -> None:
-        if key not in self._known and not (self.chat.said and key == self.chat.said[-1].key):
+        if key not in self._known:
             self._shown[key] = {"id": key, "role": "user", "content": text}
             self._emit("TEXT_MESSAGE_START", messageId=key, role="user")
             self._emit("TEXT_MESSAGE_CONTENT", messageId=key, delta=text)
@@ -161,7 +158,7 @@ class AgUiRun:
         self._close()
         state, last = self._input.state, self._last
         if last and last.ending and last.turns and isinstance(state, dict):
-            self._emit("STATE_SNAPSHOT", snapshot={**state, _SEEN: last.turns[-1]})
+            self._emit("STATE_SNAPSHOT", snapshot={**state, SEEN_TURN: last.turns[-1]})
         if problem := ending.problem:
             self._emit("RUN_ERROR", code=problem[0], message=problem[1])
             return

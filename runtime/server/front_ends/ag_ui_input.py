@@ -17,6 +17,8 @@ from callboard.server.front_ends.inputs import (
     tool_spec,
 )
 
+SEEN_TURN = "callboardTurn"  # its key in the client's state, where the end of each run puts it
+
 
 class AgUiSource(Struct, rename="camel"):
     type: Literal["data", "url", "file"]
@@ -78,7 +80,9 @@ class RunAgentInput(Struct, rename="camel"):
     def chat(self) -> ChatInput:
         spoken = [m for m in self.messages if m.role in ("user", "assistant", "tool", "reasoning")]
         results = [_result(message) for message in spoken if message.role == "tool"]
+        seen = self.state.get(SEEN_TURN) if isinstance(self.state, dict) else None
         return ChatInput(
+            seen_turn=seen if isinstance(seen, str) else None,
             thread_id=self.thread_id,
             history=[_said(message) if message.role == "user" else None for message in spoken],
             answers=[*results, *map(_answer, self.resume or ())],

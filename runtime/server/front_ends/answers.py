@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from callboard.actors.state.clip import clipped
 from callboard.actors.state.waits import Wait
 from callboard.messages import requests
+from callboard.messages.checks import MAX_ANSWER_CHARS, MAX_CHARS
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.server.front_ends.conversation import Conversation
 from callboard.server.front_ends.inputs import Answer
@@ -25,7 +27,9 @@ def requests_for(log: Conversation, answers: Sequence[Answer]) -> list[requests.
 
 
 def _request(wait: Wait, answer: Answer) -> requests.Answer | None:
-    approved, text = answer.approved, answer.text
+    """A long text is cut, since a client would send a refused one again with every request."""
+    most = MAX_CHARS["output"] if wait.kind == "result" else MAX_ANSWER_CHARS
+    approved, text = answer.approved, answer.text and clipped(answer.text, most // 2)
     if wait.kind == "approval" and (approved is not None or answer.is_cancelled):
         return requests.ResolveApproval(tool_use_id=wait.id, approved=bool(approved), feedback=text)
     if wait.kind != "approval" and approved is None and (text is not None or answer.is_cancelled):

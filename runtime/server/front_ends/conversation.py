@@ -103,15 +103,17 @@ class Conversation:
                 return exchange.removed_by
         return None
 
-    def first_left_out(self, history: Sequence[Said]) -> Exchange | None:
+    def first_left_out(self, history: Sequence[Said], seen_turn: str | None) -> Exchange | None:
         """The first message that a client sent, and that this history replaces.
 
-        A history that shares none with the log replaces nothing. It is from a client that sends
-        only its last message, or that has lost the others.
+        A history that shares none with the log replaces nothing, unless its client has seen the
+        thread. It may be from one that sends only its last message, or that has lost the others.
         """
         known = self.by_key()
         shared = [known[said.key] for said in history if said.key in known]
         later = self.since(max(shared, key=lambda each: each.seq, default=None))[1:]
+        if not shared and self.of_turn(seen_turn):
+            later = self.exchanges
         return next((each for each in later if each.digest), None)
 
     def since(self, first: Exchange | None) -> list[Exchange]:

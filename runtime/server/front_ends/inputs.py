@@ -80,6 +80,7 @@ class ChatInput:
     tools: Sequence[JsonObject] = ()
     context: str = ""  # what the page tells the model, with a new message
     reply_id: str | None = None  # of the reply that the client goes on with
+    seen_turn: str | None = None  # the last whose end the client has seen, if it says
     has_originals: bool = False  # it got none of the user's messages from us
 
     @property

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from itertools import takewhile
 from typing import Any, Self
 
 from attrs import evolve
@@ -92,12 +93,9 @@ class Thread:
 
     async def driver(self) -> Admitted | None:
         """None for a client that may only watch or answer."""
-        try:
+        with _unless_refused():
             return await self.reader.caller.admit("drive", self.session.id)
-        except Exception as error:  # `authorize` may raise any framework's
-            if envelope.failure(error).code not in (401, 403, 404):
-                raise
-            return None
+        return None
 
     async def take(
         self, chat: ChatInput, wants_again: Callable[[Exchange], bool]
@@ -144,19 +142,19 @@ class Thread:
         await self.reader.caller.admit("drive", self.session.id)
         known, last = self.log.by_key(), chat.said[-1]
         replaced = known.get(last.key)
-        unsent: list[Said] = []
-        for said in chat.last_said[:-1]:
-            unsent = [] if said.key in known else [*unsent, said]
+        before = reversed(chat.last_said[:-1])
+        unsent = [*takewhile(lambda said: said.key not in known, before)][::-1]
         most = self.session.limits.max_prompt_chars
         prompt = await self.reader.host.threads.run(prompt_of, [*unsent, last], chat.context, most)
         answers = requests_for(self.log, [each for each in chat.answers if not each.is_cancelled])
 
         if branch := (None if replaced else self.log.branch_of(chat.said[:-1])):
             await self._go_back(self.log.exchanges, branch)
-        if left := self.log.since(replaced or self.log.first_left_out(chat.said)):
+        if left := self.log.since(replaced or self.log.first_left_out(chat.said, chat.seen_turn)):
             await self._go_back(left, None)
         if not (branch or left):
-            await self._answer(answers)
+            with _unless_refused():  # else an answer that stays in the history would bar the thread
+                await self._answer(answers)
         twin = self.log.by_key().get(last.key)
         if twin and twin is not replaced and twin.digest == last.digest:  # the same request's
             return twin
@@ -214,6 +212,15 @@ def _unless_done(*codes: str) -> Iterator[None]:
         yield
     except CallboardError as error:
         if error.code not in codes:
+            raise
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # `authorize` may raise any framework's
+        if envelope.failure(error).code >= 500:
             raise
 
 

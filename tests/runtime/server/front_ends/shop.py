@@ -3,9 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from callboard import Harness, Limits, ModelError, tool
+from callboard import Harness, Limits, tool
 from callboard.messages.conversation import ModelInfo, ModelReply, UserMessage
 from callboard.messages.events import TextDelta, ThinkingDelta
+from callboard.model import ModelError
 from callboard.testing import call
 
 
@@ -46,7 +47,7 @@ class Model:
         elif len(results) == 1 and is_first("failed"):
             request.emit(["Void."])
             await asyncio.sleep(0.05)
-            raise ModelError("model.server", "It is overloaded.", retryable=True)
+            raise ModelError("server", "It is overloaded.")
         elif len(results) == 1:
             request.emit(["Asking.", call("locate"), call("refund", order="7")])
         else:
