@@ -177,9 +177,9 @@ class Wiring:
         if "agent" in overrides:
             return await self._passed_on(overrides["agent"], in_log, "by_model" in overrides)
         if "client_tools" in overrides:  # even a host that cannot run the session may log these
-            chosen = logged.chosen_after(in_log.chosen, overrides)
-            wiring = evolve(self, config=self.config.overridden(overrides))
-            return Change(wiring, [evolve(in_log.configured(), chosen=chosen)], None, False)
+            config = evolve(self.config, settings=self.config.settings.overridden(overrides))
+            configured = evolve(in_log.configured(), chosen={**in_log.chosen, **overrides})
+            return Change(evolve(self, config=config), [configured], None, False)
         config, base, model = self.config, self.config.base, None
         if choice := overrides.get("model"):
             if config.refusal and not config.refusal.code.startswith("model."):

@@ -126,7 +126,7 @@ def _path(kind: Kind, schemas: _Schemas) -> Json:
 
 
 def _front_end(name: str, protocol: FrontEnd, schemas: _Schemas) -> Json:
-    events = {"text/event-stream": {"schema": _TEXT}}
+    events: Json = {"text/event-stream": {}}  # which the protocol itself describes
     stream = {"200": {"description": "The run's events", "content": events}}
     stopped = _object(code={"const": 0}, msg=_TEXT, data=schemas.of(Interrupted))
     body = _json("", schemas.of(protocol.body)) | {"required": True}

@@ -155,6 +155,7 @@ def restored(
         permission=_permission(logged, host, supplied),
         was_supplied=was_supplied,
         for_tenant=TENANT in logged.guards,
+        client_tools=logged.chosen.get("client_tools", ()),
         lacks=tuple(lacks),
         overriding=(*awaited, *overriding(supplied, overrides)),
     )

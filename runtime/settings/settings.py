@@ -170,9 +170,6 @@ class Settings:
         Logged.OTHERWISE,
         lambda value: from_mapping(value) if value else {},
     )
-    client_tools: Sequence[JsonObject] | None = _setting(  # only a server sets this one
-        None, "a list of tool specs", _is(list), Logged.CHOICE, is_inherited=False
-    )
 
     # These are not overrides. A load works them out.
     work_dir: Path = Path()
@@ -185,6 +182,7 @@ class Settings:
     was_supplied: tuple[str, ...] = ()  # what `configure` gave it, on this load or an earlier one
     supplied_hooks: tuple[Hook, ...] = ()  # from `configure`: after those, before `hooks`
     for_tenant: bool = False
+    client_tools: Sequence[JsonObject] = field(default=(), repr=False)  # a chat client's specs
     is_damaged: bool = False  # records are missing from its log, so it is offered no tools
     lacks: tuple[str, ...] = ()  # those of its own settings that this load was not given
     overriding: tuple[str, ...] = ()  # those that it has in place of what `configure` supplies
@@ -197,6 +195,7 @@ class Settings:
         values |= {
             "agent": None,
             "agent_hooks": (),
+            "client_tools": (),
             **({"mcp_servers": {}} if "tools" in own else {}),
         }
         hooks = self.agent_hooks + self.hooks + own.get("hooks", ())
@@ -216,7 +215,7 @@ class Settings:
         }
 
     def has_tool(self, name: str) -> bool:
-        return name in self.tools or any(name == each["name"] for each in self.client_tools or ())
+        return name in self.tools or any(name == each["name"] for each in self.client_tools)
 
     @property
     def model_name(self) -> str | None:

@@ -109,9 +109,11 @@ class FrontEndGateway:
             return protocol.read(envelope.parse(body, "The body", MAX_CHAT_VALUES))
 
         run = await anyone.host.threads.run(read)
+        if agent:
+            await anyone.host.config(None, {}, agent=agent)  # which must exist
         with anyone.services.connections.hold():  # so that a full server refuses before it acts
             if thread := await Thread.find(anyone, run.chat.thread_id):
-                await _require_agent(thread, agent)
+                thread.reader.require_agent(agent)  # though it keeps its own, as after a handoff
                 await thread.carry_on()
             elif run.chat.history or run.chat.answers or protocol.resume:
                 thread = await Thread.create(anyone, run.chat, agent)
@@ -191,13 +193,6 @@ class FrontEndGateway:
                     self._sent.add(exchange, run.run_id)
                 end = _drained(run) + protocol.last_bytes
                 await services.connections.deliver(write(end, more=False))
-
-
-async def _require_agent(thread: Thread, agent: str | None) -> None:
-    """The path names a new thread's agent. An older one keeps its own, which a handoff changes."""
-    if agent:
-        thread.reader.require_agent(agent)
-        (await thread.session.config()).host.agents.require(agent)
 
 
 async def _stop(thread: Thread | None) -> ASGIApp:
