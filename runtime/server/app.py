@@ -79,10 +79,11 @@ def build(
     services: Services, assets_dir: StrPath | None, hosts: Hosts | None, origins: Collection[str]
 ) -> Gate:
     offered = [kind for kind in ROUTED if services.shutdown or kind is not ShutDown]
+    chat = {"request_max_body_size": services.limits.max_chat_bytes}
     routes = [
         *(_api_route(services.rest, kind) for kind in offered),
         *(
-            _route(methods, f"{http.API}/{name}{rest}", services.front_ends.handle)
+            _route(methods, f"{http.API}/{name}{rest}", services.front_ends.handle, **chat)
             for name in PROTOCOLS
             for methods, rest in (("POST", ""), (["POST", "GET", "DELETE"], "/{rest:path}"))
         ),
@@ -112,7 +113,7 @@ def build(
     return Gate(app=app, services=services, hosts=hosts, origins=origins)
 
 
-def _route(method: Any, path: str, handle: Handle) -> HTTPRouteHandler:
+def _route(method: Any, path: str, handle: Handle, **options: Any) -> HTTPRouteHandler:
     async def handler(request: Request[Any, Any, Any]) -> ASGIApp:
         caller: Caller = request.scope[CALLER]  # type: ignore[literal-required]
         try:
@@ -121,7 +122,7 @@ def _route(method: Any, path: str, handle: Handle) -> HTTPRouteHandler:
             return failed(caller.services.failure(error))
 
     typed_path = re.sub(r"{(\w+)}", r"{\1:str}", path)
-    return HTTPRouteHandler(typed_path, http_method=method, status_code=200)(handler)
+    return HTTPRouteHandler(typed_path, http_method=method, status_code=200, **options)(handler)
 
 
 def _api_route(rest: RestGateway, kind: Kind) -> HTTPRouteHandler:

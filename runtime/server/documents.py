@@ -149,7 +149,7 @@ def _front_end(name: str, protocol: FrontEnd, schemas: _Schemas) -> Json:
         add("post", base, "run", "Start or go on with a run", stream, requestBody=body)
         add("delete", run, "stop", "Stop a thread's run", {"200": _json("Success", stopped)})
         if protocol.resume:
-            nothing = {"204": {"description": "There is nothing to resume"}}
+            nothing = {"204": {"description": "The chat has no reply"}}
             add("get", run, "resume", "The last reply, from its start", stream | nothing)
     return paths
 

@@ -30,3 +30,8 @@ class ServerLimits:
         for name, value in asdict(self).items():
             if not (isinstance(value, int | float) and value > 0):
                 raise invalid_argument(f"ServerLimits.{name} must be positive, not {value!r}.")
+
+    @property
+    def max_chat_bytes(self) -> int:
+        """A chat client sends each old attachment again with every message."""
+        return 16 * self.max_body_bytes

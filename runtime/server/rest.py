@@ -82,11 +82,11 @@ async def _request(caller: Caller, kind: Kind, received: AnyRequest) -> Any:
     in_path = {name: value for name, value in received.path_params.items() if name != "session_id"}
     if not kind.route.has_body:
         return envelope.from_query(received.query_params.multi_items(), kind, in_path)
-    body = await json_body(caller, received)
+    body = await json_body(caller, received, caller.services.limits.max_body_bytes)
     return envelope.from_fields(envelope.parse(body or "{}", "The body"), kind, in_path)
 
 
-async def json_body(caller: Caller, received: AnyRequest) -> bytes:
+async def json_body(caller: Caller, received: AnyRequest, most: int) -> bytes:
     limits = caller.services.limits
     try:
         async with asyncio.timeout(limits.stall_timeout):
@@ -97,7 +97,7 @@ async def json_body(caller: Caller, received: AnyRequest) -> bytes:
     except HTTPException as error:
         if error.status_code != 413:
             raise CallboardError("request.malformed", "The body was cut short.") from None
-        text = f"The body is larger than the limit of {limits.max_body_bytes:,} bytes."
+        text = f"The body is larger than the limit of {most:,} bytes."
         raise CallboardError("request.too_large", text) from None
     media_type = caller.headers.get("content-type", "").partition(";")[0].strip().lower()
     if body and media_type != "application/json":

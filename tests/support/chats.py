@@ -6,6 +6,8 @@ from urllib.parse import quote
 
 from attrs import define
 
+from callboard.messages.conversation import UserMessage
+
 _runs = itertools.count()
 
 
@@ -18,6 +20,23 @@ class Events(list):
     @property
     def text(self):
         return "".join(each["delta"] for each in self.of("TEXT_MESSAGE_CONTENT", "text-delta"))
+
+    @property
+    def state(self):
+        return {"callboard": self.of("STATE_DELTA")[-1]["delta"][0]["value"]}
+
+
+def heard(request):
+    return " / ".join(each.text for each in request.messages if isinstance(each, UserMessage))
+
+
+def results(request):
+    return " / ".join(result.text for each in request.messages for result in each.results)
+
+
+async def approve(chat, history, key, approved=True, **more):
+    history, fields = chat.approving(history, key, approved)
+    return await chat.post(*history, **fields, **more)
 
 
 async def events_in(response):

@@ -13,11 +13,11 @@ from typing import Any
 from callboard.actors.state.waits import id_of, owner_of
 from callboard.messages import events, http
 from callboard.messages.json_safe import JsonObject
-from callboard.server.front_ends.ag_ui_input import SEEN_TURN, RunAgentInput
+from callboard.server.front_ends.ag_ui_input import SEEN, RunAgentInput
 from callboard.server.front_ends.conversation import Conversation, Exchange
-from callboard.server.front_ends.deliveries import Deliveries
 from callboard.server.front_ends.following import Ending
-from callboard.server.front_ends.inputs import shaped, text_of
+from callboard.server.front_ends.inputs import File, shaped, text_of
+from callboard.server.front_ends.recent import Deliveries
 from callboard.view import items
 
 _PREFIX = {"text": "TEXT", "thinking": "REASONING"}
@@ -40,7 +40,9 @@ class AgUiRun:
         self._earlier = messages[: users[-1]] if users else []  # which stay as the client has them
         self._held = {each["id"]: each for each in messages[len(self._earlier) :]}
         self._held_results = {m.get("toolCallId"): m for m in messages if m["role"] == "tool"}
+        self._given = set(self._held)
         self._holders = _holders(messages)
+        self._state, self._seen = self._input.state, set(self.chat.held or ())
         self._known = {said.key for said in self.chat.said}
         self._shown: dict[str, dict[str, Any]] = {}  # the messages after those, from the log
         self._open: tuple[str, items.BlockKind, list[str]] | None = None
@@ -53,9 +55,10 @@ class AgUiRun:
         """To regenerate and to reconnect look alike, but for whether the client saw the reply."""
         if not exchange.ending or sent.went_to(exchange, self.run_id):
             return False
-        if saw := log.of_turn(self.chat.seen_turn):
-            return self.chat.seen_turn == exchange.turns[-1] or saw.seq > exchange.seq
-        return sent.has(exchange)
+        if self.chat.held is None:
+            return sent.has(exchange)
+        saw = log.of_turn(self.chat.seen_turn)
+        return bool(saw and (self.chat.seen_turn in exchange.turns[-1:] or saw.seq > exchange.seq))
 
     def followed(self, log: Conversation, about: Exchange | None) -> list[Exchange]:
         """A client with no messages gets the whole thread."""
@@ -66,6 +69,18 @@ class AgUiRun:
     def start(self, exchanges: Sequence[Exchange]) -> None:
         self._last = exchanges[-1] if exchanges else None
         self._emit("RUN_STARTED", **self._ids(), protocolVersion="1.0")
+        if exchanges:
+            self._seen |= {*self._known, *(each.key for each in exchanges if each.digest)}
+            self._note(self.chat.seen_turn)
+
+    def _note(self, turn: str | None) -> None:
+        """A delta leaves alone what the page has put in its state meanwhile."""
+        seen = {"messages": sorted(self._seen), "turn": turn}
+        if self._state is None:
+            self._state = {}
+            self._emit("STATE_SNAPSHOT", snapshot={SEEN: seen})
+        elif isinstance(self._state, dict):
+            self._emit("STATE_DELTA", delta=[{"op": "add", "path": f"/{SEEN}", "value": seen}])
 
     def prompt(self, key: str, text: str) -> None:
         if key not in self._known:
@@ -110,23 +125,26 @@ class AgUiRun:
             del self._shown[self._step.pop()]
         self._snapshot()
 
-    def call(self, call: items.ToolCall) -> None:
+    def call(self, call: items.ToolCall, files: Sequence[File]) -> None:
         self._announce(call.id, call.name, call.input)
         if call.has_ended:
             held = self._held_results.get(call.id, {})
             key = held.get("id", f"result:{call.id}")
-            result = {"role": "tool", "toolCallId": call.id, "content": call.output}
+            parts = [{"type": "text", "text": call.output}, *map(_part, files)]
+            content = parts if files else call.output
+            result = {"role": "tool", "toolCallId": call.id, "content": content}
             self._shown[key] = {"id": key, **result}
-            if held.get("content") != call.output:
+            if held.get("content") != content:
                 self._emit("TOOL_CALL_RESULT", messageId=key, **result)
 
     def _announce(self, call_id: str, name: str, given: JsonObject) -> None:
         if call_id in self._calls:
             return
         self._calls.add(call_id)
-        spoken = [key for key in self._step if self._shown[key]["role"] == "assistant"]
-        parent = spoken[-1] if spoken else self._holders.get(call_id) or f"calls:{call_id}"
-        if not spoken:
+        new = [key for key in self._step if key not in self._given]  # clients run only their calls
+        spoken = [key for key in new if self._shown[key]["role"] == "assistant"]
+        parent = self._holders.get(call_id) or (spoken[-1] if spoken else f"calls:{call_id}")
+        if parent not in self._shown:
             self._step.append(parent)
         arguments = text_of(given)
         function = {"name": name, "arguments": arguments}
@@ -156,9 +174,8 @@ class AgUiRun:
 
     def end(self, ending: Ending) -> None:
         self._close()
-        state, last = self._input.state, self._last
-        if last and last.ending and last.turns and isinstance(state, dict):
-            self._emit("STATE_SNAPSHOT", snapshot={**state, SEEN_TURN: last.turns[-1]})
+        if (last := self._last) and last.ending and last.turns:
+            self._note(last.turns[-1])
         if problem := ending.problem:
             self._emit("RUN_ERROR", code=problem[0], message=problem[1])
             return
@@ -216,6 +233,13 @@ class AgUiRun:
 
     def _emit(self, kind: str, **fields: object) -> None:
         self.out.append({"type": kind, **fields})
+
+
+def _part(file: File) -> JsonObject:
+    source = {"type": "data", "value": file.base64, "mimeType": file.media_type}
+    if file.name is None:
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source, "metadata": {"filename": file.name}}
 
 
 def _is_logged_text(message: JsonObject) -> bool:

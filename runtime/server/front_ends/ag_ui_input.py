@@ -13,11 +13,17 @@ from callboard.server.front_ends.inputs import (
     Attachment,
     ChatInput,
     Said,
+    shaped,
     text_of,
     tool_spec,
 )
 
-SEEN_TURN = "callboardTurn"  # its key in the client's state, where the end of each run puts it
+SEEN = "callboard"  # the key in the client's state under which each run notes what it has shown
+
+
+class AgUiSeen(Struct):
+    messages: list[str]  # the user's, by their keys
+    turn: str | None = None  # the last that it has seen end
 
 
 class AgUiSource(Struct, rename="camel"):
@@ -80,11 +86,15 @@ class RunAgentInput(Struct, rename="camel"):
     def chat(self) -> ChatInput:
         spoken = [m for m in self.messages if m.role in ("user", "assistant", "tool", "reasoning")]
         results = [_result(message) for message in spoken if message.role == "tool"]
-        seen = self.state.get(SEEN_TURN) if isinstance(self.state, dict) else None
+        history = [_said(message) if message.role == "user" else None for message in spoken]
+        noted = self.state.get(SEEN) if isinstance(self.state, dict) else None
+        seen = None if noted is None else shaped(noted, AgUiSeen, f"$.state.{SEEN}")
         return ChatInput(
-            seen_turn=seen if isinstance(seen, str) else None,
             thread_id=self.thread_id,
-            history=[_said(message) if message.role == "user" else None for message in spoken],
+            history=history,
+            seen_turn=seen.turn if seen else None,
+            held=frozenset((*seen.messages, *(s.key for s in history if s))) if seen else None,
+            is_whole=seen is not None,
             answers=[*results, *map(_answer, self.resume or ())],
             tools=[tool_spec(t.name, t.description, t.parameters) for t in self.tools or ()],
             context="\n\n".join(f"{c.description}:\n{c.value}" for c in self.context or ()),
@@ -122,7 +132,7 @@ def _attachment(part: AgUiPart) -> Attachment:
 def _result(message: AgUiMessage) -> Answer:
     if message.tool_call_id is None:
         raise invalid_argument(f"The tool message {message.id[:80]!r} has no toolCallId.")
-    text = message.error or _text(message)
+    text = message.error or (_text(message) if message.content else "")
     return Answer(id=message.tool_call_id, text=text, failed=bool(message.error))
 
 

@@ -15,12 +15,9 @@ from callboard.messages.errors import invalid_argument
 from callboard.messages.json_safe import JsonObject, from_json
 from callboard.server.front_ends.ai_sdk_input import UiChatRequest, UiPart
 from callboard.server.front_ends.conversation import Conversation, Exchange
-from callboard.server.front_ends.deliveries import Deliveries
 from callboard.server.front_ends.following import Ending
-from callboard.server.front_ends.inputs import (
-    shaped,
-    text_of,
-)
+from callboard.server.front_ends.inputs import File, shaped, text_of
+from callboard.server.front_ends.recent import Deliveries
 from callboard.view import items
 
 _PREFIX = {"text": "text", "thinking": "reasoning"}
@@ -99,7 +96,7 @@ class AiSdkRun:
         self._open = None
         self._emit("reset-step")
 
-    def call(self, call: items.ToolCall) -> None:
+    def call(self, call: items.ToolCall, files: Sequence[File]) -> None:
         if self._steps < self._held_steps:
             return
         self._announce(call.id, call.name, call.input)
@@ -116,6 +113,10 @@ class AiSdkRun:
                 errorText=call.output,
                 providerExecuted=True,
             )
+        if held.error_text != call.output and held.output != _value(call.output):
+            for file in files:
+                url = f"data:{file.media_type};base64,{file.base64}"
+                self._emit("file", mediaType=file.media_type, url=url)
 
     def _announce(self, call_id: str, name: str, given: JsonObject) -> None:
         if call_id not in self._announced:

@@ -55,6 +55,7 @@ class UiChatRequest(Struct, rename="camel"):
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
     tools: dict[str, UiTool] | None = None  # as assistant-ui sends them
+    metadata: Any = None
 
     def spoken(self) -> list[UiMessage]:
         messages = self.messages or [*filter(None, [self.message])]
@@ -67,12 +68,16 @@ class UiChatRequest(Struct, rename="camel"):
     def chat(self) -> ChatInput:
         messages, reply, tools = self.spoken(), self.reply(), self.tools or {}
         replies = [message for message in messages if message.role == "assistant"]
+        # Only assistant-ui sends both. It gives an edit a new id, and keeps the old as a branch.
+        branches = bool(self.messages) and None not in (self.tools, self.metadata)
         return ChatInput(
             thread_id=self.id,
             history=[_said(message) if message.role == "user" else None for message in messages],
             answers=[answer for last in replies[-1:] for answer in _answers(last)],
             tools=[tool_spec(name, t.description, t.parameters) for name, t in tools.items()],
             reply_id=reply.id if reply else None,
+            is_whole=branches,
+            edits_keep_ids=not branches,
             has_originals=True,
         )
 

@@ -7,7 +7,7 @@ tells a message that is sent again from one that was edited, on any host.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from itertools import takewhile
 
 from attrs import Factory, define
 
@@ -15,7 +15,7 @@ from callboard.actors.state.session_state import SessionState
 from callboard.actors.state.waits import HOOK, Wait, id_of
 from callboard.messages import events
 from callboard.messages.events import Event
-from callboard.server.front_ends.inputs import Said, digest_of
+from callboard.server.front_ends.inputs import ChatInput, Said, digest_of
 
 _PROMPT_ID = re.compile(r"chat:\d+:(?P<digest>\w+):(?P<key>.*)", re.DOTALL)
 
@@ -49,6 +49,7 @@ class Exchange:
 class Conversation:
     def __init__(self, session_id: str) -> None:
         self.seq = 0
+        self.first: Event | None = None
         self.state = SessionState(session_id)
         self.calls: dict[str, str] = {}  # the open ones, with their tools' names
         self.asked: dict[str, Event] = {}  # every wait that there has been
@@ -93,28 +94,32 @@ class Conversation:
         found = (each for each in reversed(self._all) if each.reply_id == reply_id)
         return next(found, None) if reply_id else None
 
-    def branch_of(self, history: Sequence[Said]) -> str | None:
-        """The rewind to undo, if the client has gone back to messages that an edit replaced."""
+    def branch_of(self, chat: ChatInput) -> str | None:
+        """The rewind to undo, if the user has gone back to messages that an edit replaced."""
         known, removed = self.by_key(), self.removed()
-        for said in reversed(history):
+        if not all(chat.has_dropped(each.key) for each in self._lacked(chat)):
+            return None
+        for said in reversed(chat.said[:-1]):
             if said.key in known:
                 break
             if exchange := removed.get((said.key, said.digest)):
                 return exchange.removed_by
         return None
 
-    def first_left_out(self, history: Sequence[Said], seen_turn: str | None) -> Exchange | None:
-        """The first message that a client sent, and that this history replaces.
+    def first_dropped(self, chat: ChatInput) -> Exchange | None:
+        """The first message that this history replaces.
 
-        A history that shares none with the log replaces nothing, unless its client has seen the
-        thread. It may be from one that sends only its last message, or that has lost the others.
+        One that shares none with the log may be from a client that sends only its last message.
         """
-        known = self.by_key()
-        shared = [known[said.key] for said in history if said.key in known]
-        later = self.since(max(shared, key=lambda each: each.seq, default=None))[1:]
-        if not shared and self.of_turn(seen_turn):
-            later = self.exchanges
-        return next((each for each in later if each.digest), None)
+        if not chat.is_whole and self.by_key().keys().isdisjoint(said.key for said in chat.said):
+            return None
+        return next((each for each in self._lacked(chat) if chat.has_dropped(each.key)), None)
+
+    def _lacked(self, chat: ChatInput) -> list[Exchange]:
+        """What clients have sent since the last message that this history shares with the log."""
+        keys = {said.key for said in chat.said}
+        later = takewhile(lambda each: each.key not in keys, reversed(self.exchanges))
+        return [each for each in later if each.digest][::-1]
 
     def since(self, first: Exchange | None) -> list[Exchange]:
         return [each for each in self.exchanges if first and each.seq >= first.seq]
@@ -127,7 +132,7 @@ class Conversation:
         """It passes over an event that it has had."""
         if not event.seq or event.seq <= self.seq:
             return
-        self.seq = event.seq
+        self.seq, self.first = event.seq, self.first or event
         self.state.apply(event)
         match payload := event.payload:
             case events.PromptQueued(source="retry") if self._latest:

@@ -5,11 +5,13 @@ A run ends with its last turn, or as soon as that turn can do no more without th
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from attrs import frozen
 
+from callboard.actors.ports import ImageKey
 from callboard.host.fitness import quarantined
 from callboard.messages import events, http
 from callboard.messages.errors import ErrorInfo
@@ -17,6 +19,7 @@ from callboard.messages.events import Asked, Event
 from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import OutcomeKind
 from callboard.server.front_ends.conversation import Exchange
+from callboard.server.front_ends.inputs import File
 from callboard.server.front_ends.thread import Thread
 from callboard.server.streams import Subscription
 from callboard.view import Item, Replay, View, items
@@ -59,7 +62,7 @@ class Writer(Protocol):
     def take_back(self) -> None:
         """Remove the blocks of this step, which then goes on as if it had just begun."""
 
-    def call(self, call: items.ToolCall) -> None:
+    def call(self, call: items.ToolCall, files: Sequence[File]) -> None:
         """A call that runs or has ended. One that waits for the client comes in the Ending."""
 
     def caught_up(self) -> None:
@@ -81,6 +84,7 @@ class Follower:
         self._view = View(self.after)
         self._replay: Replay | None = Replay(self._view)
         self._calls: dict[str, items.ToolCall] = {}  # the open ones
+        self._files: dict[str, list[File]] = {}  # of results that are about to be shown
         self._blocks: list[items.Block] = []  # the whole ones of this step
         self._partial: str | None = None  # the id of the block that is being written
         self._is_in_step = self._is_shown = False
@@ -92,16 +96,27 @@ class Follower:
             await flush()
             if (event := await anext(subscription.events, None)) is None:
                 raise subscription.ended()
-            self._take(event)
+            await self._take(event)
         self._writer.end(self._ending())
 
-    def _take(self, event: Event) -> None:
+    async def _take(self, event: Event) -> None:
         self._log.apply(event)
         self.after = event.seq or self.after
         if event.type == "turn.started":
             self._is_shown = self._log.of_turn(event.turn_id) in self._followed
         if event.type != "status.update":
-            self._show((self._replay or self._view).apply(self._thread.reader.as_sent(event)))
+            sent = self._thread.reader.as_sent(event)
+            if self._is_shown and isinstance(sent.payload, events.ToolCompleted):
+                await self._fetch(sent.payload)
+            self._show((self._replay or self._view).apply(sent))
+
+    async def _fetch(self, result: events.ToolCompleted) -> None:
+        named = [(each.id, each.media_type, None) for each in result.images]
+        store, session_id = self._thread.reader.host.store, self._thread.session.id
+        for key, kind, name in (*named, *((d.id, d.media_type, d.name) for d in result.documents)):
+            if data := await store.get_image(ImageKey(session_id=session_id, image_id=key)):
+                file = File(kind, b64encode(data).decode(), name)
+                self._files.setdefault(result.tool_use_id, []).append(file)
 
     async def _has_ended(self) -> bool:
         if self.after < self._log.seq:
@@ -161,7 +176,7 @@ class Follower:
             return
         self._calls[call.id] = call
         if call.state in _SHOWN:
-            self._writer.call(call)
+            self._writer.call(call, self._files.pop(call.id, ()) if call.has_ended else ())
         if call.has_ended:
             del self._calls[call.id]
 

@@ -27,9 +27,9 @@ from callboard.server.front_ends.ag_ui_input import RunAgentInput
 from callboard.server.front_ends.ai_sdk import AiSdkRun
 from callboard.server.front_ends.ai_sdk_input import UiChatRequest
 from callboard.server.front_ends.conversation import Conversation, Exchange
-from callboard.server.front_ends.deliveries import Deliveries
 from callboard.server.front_ends.following import Ending, Follower, Writer
 from callboard.server.front_ends.inputs import ChatInput
+from callboard.server.front_ends.recent import Deliveries, Folds
 from callboard.server.front_ends.thread import Thread
 from callboard.server.limits import MAX_CHAT_VALUES
 from callboard.server.rest import AnyRequest, hung_up, json_body
@@ -86,7 +86,7 @@ _PATH = re.compile(
 
 class FrontEndGateway:
     def __init__(self) -> None:
-        self._sent = Deliveries()
+        self._sent, self._folds = Deliveries(), Folds()
 
     async def handle(self, caller: Caller, received: AnyRequest) -> ASGIApp:
         anyone = await caller.admit("read")  # its Grant says whose threads these are
@@ -95,9 +95,10 @@ class FrontEndGateway:
             protocol, thread_id = PROTOCOLS[path[1]], unquote(path[3] or "")
             agent = path[2] and checked_agent("The agent", unquote(path[2]))
             if method == "POST":
-                return await self._post(anyone, protocol, agent, await json_body(caller, received))
+                body = await json_body(caller, received, caller.services.limits.max_chat_bytes)
+                return await self._post(anyone, protocol, agent, body)
             if method == "DELETE":
-                return await _stop(await Thread.find(anyone, thread_id))
+                return await _stop(await Thread.find(anyone, thread_id, self._folds))
             if protocol.resume:
                 return await self._get(anyone, protocol, protocol.resume(thread_id))
         raise CallboardError("request.not_found", f"There is no such route for {method}.")
@@ -109,11 +110,8 @@ class FrontEndGateway:
             return protocol.read(envelope.parse(body, "The body", MAX_CHAT_VALUES))
 
         run = await anyone.host.threads.run(read)
-        if agent:
-            await anyone.host.config(None, {}, agent=agent)  # which must exist
         with anyone.services.connections.hold():  # so that a full server refuses before it acts
-            if thread := await Thread.find(anyone, run.chat.thread_id):
-                thread.reader.require_agent(agent)  # though it keeps its own, as after a handoff
+            if thread := await Thread.find(anyone, run.chat.thread_id, self._folds):
                 await thread.carry_on()
             elif run.chat.history or run.chat.answers or protocol.resume:
                 thread = await Thread.create(anyone, run.chat, agent)
@@ -125,15 +123,15 @@ class FrontEndGateway:
         return await self._follow(protocol, thread, run, run.followed(thread.log, about))
 
     async def _get(self, anyone: Admitted, protocol: FrontEnd, run: Run) -> ASGIApp:
-        """A reply that ended while its client was away is still there to be resumed."""
-        if thread := await Thread.find(anyone, run.chat.thread_id):
+        """A reply that was written may not have arrived. A client that has it replaces its copy."""
+        thread = await Thread.find(anyone, run.chat.thread_id, self._folds)
+        if thread:
             await thread.carry_on()
-            exchanges = thread.log.exchanges
-            theirs = [each for each in exchanges if each.digest][-1:]
-            for exchange in (*theirs, *exchanges[-1:]):
-                if not self._sent.has(exchange) or (thread.log.waits and exchange is exchanges[-1]):
-                    return await self._follow(protocol, thread, run, [exchange])
-        return ASGIResponse(status_code=204)
+        if not (thread and (exchanges := thread.log.exchanges)):
+            return ASGIResponse(status_code=204)
+        theirs = [each for each in exchanges if each.digest][-1:]
+        due = next((each for each in theirs if not self._sent.has(each)), exchanges[-1])
+        return await self._follow(protocol, thread, run, [due])
 
     async def _follow(
         self, protocol: FrontEnd, thread: Thread, run: Run, exchanges: Sequence[Exchange]
@@ -187,6 +185,7 @@ class FrontEndGateway:
                 relaying = asyncio.create_task(relay())
                 beats = services.connections.keep_alive(partial(write, b": heartbeat\n\n"))
                 await first_of(relaying, hung_up(receive), beats)
+                self._folds.keep(thread.log)
                 if relaying.cancelled():
                     return
                 for exchange in exchanges if relaying.result() else ():

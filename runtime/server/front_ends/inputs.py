@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
@@ -44,6 +45,15 @@ class Attachment:
 
 
 @frozen
+class File:
+    """A picture or a document in a tool's result."""
+
+    media_type: str
+    base64: str
+    name: str | None  # a picture has none
+
+
+@frozen
 class Said:
     """One of the user's messages."""
 
@@ -55,7 +65,7 @@ class Said:
     def key(self) -> str:
         return self.id if len(self.id) <= _MAX_KEY_CHARS else digest_of(self.id)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return digest_of(self.text, *(each.url for each in self.attachments))
 
@@ -81,7 +91,18 @@ class ChatInput:
     context: str = ""  # what the page tells the model, with a new message
     reply_id: str | None = None  # of the reply that the client goes on with
     seen_turn: str | None = None  # the last whose end the client has seen, if it says
+    held: frozenset[str] | None = None  # the keys of all messages that it has ever had, if it says
+    is_whole: bool = False  # the history is known to be all that the client shows
+    edits_keep_ids: bool = False  # so it lacks a message only because another tab sent that
     has_originals: bool = False  # it got none of the user's messages from us
+
+    def has_seen(self, key: str) -> bool:
+        """One that does not say is taken at its word."""
+        return self.held is None or key in self.held
+
+    def has_dropped(self, key: str) -> bool:
+        """Whether the user removed this message, given that the history lacks it."""
+        return not self.edits_keep_ids and self.has_seen(key)
 
     @property
     def said(self) -> list[Said]:

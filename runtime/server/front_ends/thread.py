@@ -29,26 +29,26 @@ from callboard.server.front_ends.inputs import (
     digest_of,
     prompt_of,
 )
+from callboard.server.front_ends.recent import Folds
 from callboard.server.handlers import carry_out
 from callboard.server.limits import MAX_THREAD_ID_CHARS
 
 
 class Thread:
-    def __init__(self, reader: Admitted, session: OpenSession) -> None:
-        self.reader, self.session = reader, session
-        self.log = Conversation(session.id)
+    def __init__(self, reader: Admitted, session: OpenSession, log: Conversation) -> None:
+        self.reader, self.session, self.log = reader, session, log
 
     @classmethod
-    async def find(cls, anyone: Admitted, thread_id: str) -> Self | None:
+    async def find(cls, anyone: Admitted, thread_id: str, folds: Folds) -> Self | None:
         """`anyone` was admitted with no session, which says whose thread this is."""
         session_id = _session_id(anyone, thread_id)
         try:
-            await anyone.host.read(Page(session_id=session_id, limit=0))
+            first = await anyone.host.read(Page(session_id=session_id, limit=1))
         except CallboardError as error:
             if error.code != "session.not_found":
                 raise
             return None
-        return await cls._open(anyone, session_id)
+        return await cls._open(anyone, folds.take(session_id, first))
 
     @classmethod
     async def create(cls, anyone: Admitted, chat: ChatInput, agent: str | None) -> Self:
@@ -64,17 +64,19 @@ class Thread:
         metadata |= creator.grant.metadata
         creation = requests.CreateSession(id=session_id, agent=agent, metadata=metadata)
         await carry_out(creator, evolve(creation, exist_ok=True))
-        return await cls._open(anyone, session_id)
+        return await cls._open(anyone, Conversation(session_id))
 
     @classmethod
-    async def _open(cls, anyone: Admitted, session_id: str) -> Self:
-        reader = await anyone.caller.admit("read", session_id)
-        thread = cls(reader, await reader.session())
+    async def _open(cls, anyone: Admitted, log: Conversation) -> Self:
+        reader = await anyone.caller.admit("read", log.state.session_id)
+        thread = cls(reader, await reader.session(), log)
         await thread.refresh()
         return thread
 
     async def refresh(self) -> None:
         store, last = self.reader.host.store, await self.session.last_seq()
+        if last < self.log.seq:  # a backup was put back
+            self.log = Conversation(self.session.id)
         async with aclosing(events_of(store, self.session.id, self.log.seq, last)) as logged:
             async for event in logged:
                 self.log.apply(event)
@@ -105,6 +107,9 @@ class Thread:
         last = chat.said[-1] if chat.said else None
         exchange = known.get(last.key) if last else None
         if last and (exchange is None or self._is_edited(chat, last, exchange)):
+            is_gone = (last.key, last.digest) in self.log.removed()
+            if is_gone and (chat.resumes or not chat.ends_with_user):  # it must not run again
+                raise _out_of_date("This message has been replaced")
             return await self._say(chat, tools)
         if exchange and wants_again(exchange):
             if exchange.has_failed and exchange is self.log.exchanges[-1]:
@@ -148,9 +153,11 @@ class Thread:
         prompt = await self.reader.host.threads.run(prompt_of, [*unsent, last], chat.context, most)
         answers = requests_for(self.log, [each for each in chat.answers if not each.is_cancelled])
 
-        if branch := (None if replaced else self.log.branch_of(chat.said[:-1])):
+        if branch := (None if replaced else self.log.branch_of(chat)):
             await self._go_back(self.log.exchanges, branch)
-        if left := self.log.since(replaced or self.log.first_left_out(chat.said, chat.seen_turn)):
+        if left := self.log.since(replaced or self.log.first_dropped(chat)):
+            if not (branch or all(chat.has_seen(each.key) for each in left if each.digest)):
+                raise _out_of_date("This would remove messages that were sent from elsewhere")
             await self._go_back(left, None)
         if not (branch or left):
             with _unless_refused():  # else an answer that stays in the history would bar the thread
@@ -222,6 +229,10 @@ def _unless_refused() -> Iterator[None]:
     except Exception as error:  # `authorize` may raise any framework's
         if envelope.failure(error).code >= 500:
             raise
+
+
+def _out_of_date(why: str) -> CallboardError:
+    return CallboardError("session.conflict", f"{why}. Load the thread again.")
 
 
 def _session_id(anyone: Admitted, thread_id: str) -> str:

@@ -26,9 +26,9 @@ const resume = agent.pendingInterrupts.map(({ id }) => ({
   status: "resolved",
   payload: { approved: true },
 }));
-let pending;
-await agent.runAgent({ tools, resume }, { onRunFinishedEvent: (end) => void (pending = end.pendingToolCallIds) });
-agent.addMessage({ id: "t1", role: "tool", toolCallId: pending[0], content: "Oslo" });
+const { newMessages } = await agent.runAgent({ tools, resume }); // CopilotKit runs only their calls
+const [pending] = newMessages.flatMap((each) => each.toolCalls ?? []);
+agent.addMessage({ id: "t1", role: "tool", toolCallId: pending.id, content: "Oslo" });
 await agent
   .runAgent({ tools }, { onTextMessageContentEvent: () => console.log('"restart"') })
   .catch(() => {});

@@ -49,6 +49,7 @@ await broken.promise;
 await once(process.stdin, "data");
 process.stdin.destroy();
 await chat.resumeStream();
+await chat.resumeStream(); // a reply that it already has must not be doubled
 await show();
 
 await chat.sendMessage({ text: "Tanks" });

@@ -80,8 +80,8 @@ async def test_the_ag_ui_client_completes_a_turn_through_a_kill(converse):
     turn, edited, reloaded = await converse("ag_ui.mjs")
     assert turn == [
         *("user: Refund 7", "reasoning: Hm.", "assistant: Looking.", "call: lookup"),
-        *('tool: {"state":"lost"}', "assistant: Asking.", "call: refund", "call: locate"),
-        *("tool: paid", "tool: Oslo", "assistant: Done: Oslo, paid."),
+        *('tool: {"state":"lost"}', "assistant: Asking.", "call: refund", "tool: paid"),
+        *("call: locate", "tool: Oslo", "assistant: Done: Oslo, paid."),
     ]
     assert edited == [*turn, *THANKS]
     assert sorted(reloaded) == sorted(edited)

@@ -8,12 +8,11 @@ import pytest
 from PIL import Image
 
 from callboard import Agent, ask_user, external_tool, handoff, subagent, tool
-from callboard.messages.conversation import UserMessage
 from callboard.messages.errors import CallboardError
 from callboard.server import Grant
 from callboard.server.streams import Events
 from callboard.testing import Reply, call
-from tests.support.chats import AgUi, AiSdk, events_in
+from tests.support.chats import AgUi, AiSdk, approve, events_in, heard, results
 
 both = pytest.mark.parametrize("kind", [AgUi, AiSdk])
 CLIENT_TOOLS = {"client_tools": True}
@@ -36,19 +35,6 @@ def shop(serve, ran):
         return serve(*steps, tools=[refund, *tools], permission="ask", **options)
 
     return start
-
-
-def heard(request):
-    return " / ".join(each.text for each in request.messages if isinstance(each, UserMessage))
-
-
-def results(request):
-    return " / ".join(result.text for each in request.messages for result in each.results)
-
-
-async def approve(chat, history, key, approved=True, **more):
-    history, fields = chat.approving(history, key, approved)
-    return await chat.post(*history, **fields, **more)
 
 
 @both
@@ -74,7 +60,8 @@ async def test_a_history_adds_only_what_is_new_and_an_edit_rewinds(serve, kind):
         ((chat.said("1", "Anew"),), "Anew"),
     ):
         asked = len(api.model.requests)
-        assert [(await chat.post(*history)).text for _ in range(2)] == [expected] * 2
+        branching = {"metadata": {}} if len(history) > 1 else {}  # as assistant-ui sends it
+        assert [(await chat.post(*history, **branching)).text for _ in range(2)] == [expected] * 2
         assert len(api.model.requests) == asked + 1
     assert (await chat.post(*history, again=True)).text == "Anew"
     assert len(api.model.requests) == asked + 2
@@ -126,6 +113,7 @@ async def test_tenants_share_no_thread_and_approve_only_if_they_may(shop, kind, 
         kind(api, "../a/ü\n%2F", {"who": who}) for who in ("north", "south", "north read answer")
     )
     one = north.said("1", "North")
+    assert (await kind(api, "t", north.headers, "/nobody").refusal(one))[0] == 403  # names no agent
     [key] = north.waits(await north.post(one, tools=["locate"]))
     [key] = north.waits(await north.post(one, north.result(key, "Oslo"), tools=["locate"]))
     history, more = north.approving([one], key)
@@ -208,12 +196,12 @@ async def test_a_run_outlives_its_tab_and_its_server_until_it_is_stopped(shop, k
     held = Reply("Again", hold=asyncio.Event())
     chat.api = api = await shop(results, held, heard, server=CLIENT_TOOLS)
     if kind is AiSdk:
-        async with api.request("GET", chat.stream) as response:
-            assert response.headers["x-vercel-ai-ui-message-stream"] == "v1"
-            assert (await events_in(response)).text == "Oslo"
-        for thread in (chat, kind(api, "none")):
-            async with api.request("GET", thread.stream) as response:
-                assert response.status == 204
+        for _ in range(2):  # the first may have gone into a dead connection
+            async with api.request("GET", chat.stream) as response:
+                assert response.headers["x-vercel-ai-ui-message-stream"] == "v1"
+                assert (await events_in(response)).text == "Oslo"
+        async with api.request("GET", kind(api, "none").stream) as response:
+            assert response.status == 204
     assert (await chat.post(*history)).text == "Oslo"
 
     async with chat.open(one, chat.said("2", "Two")) as response:
@@ -244,17 +232,16 @@ async def test_the_path_picks_the_agent_and_the_page_gives_context(serve):
     chat, context = AgUi(api, agent="/sales"), [{"description": "Cart", "value": "3 pears"}]
     assert [each["type"] for each in await chat.post()] == ["RUN_STARTED", "RUN_FINISHED"]
     one = chat.said("1", "One")
-    [seen] = (await chat.post(one, context=context, state={"a": 1})).of("STATE_SNAPSHOT")
+    state = (await chat.post(one, context=context)).state
     [request] = api.model.requests
     [document] = request.messages[0].documents
     assert (request.system, await request.read_image(document)) == ("Sell.", b"Cart:\n3 pears")
 
     await api.server.close()  # so only the client's state says whether it saw the reply
     chat.api = api = await serve(default="Ho", agents=[Agent(name="sales")])
-    assert (await chat.post(one, again=True, state=seen["snapshot"])).text == "Ho"
-    assert (await chat.post(one, again=True, state=seen["snapshot"])).text == "Ho"
-    assert (len(api.model.requests), seen["snapshot"]["a"]) == (1, 1)
-    await chat.post(chat.said("2", "In place of the first"), state=seen["snapshot"])
+    assert [(await chat.post(one, again=True, state=state)).text for _ in range(2)] == ["Ho"] * 2
+    assert len(api.model.requests) == 1
+    await chat.post(chat.said("2", "In place of the first"), state=state)
     assert heard(api.model.requests[-1]) == "In place of the first"
 
 
