@@ -182,6 +182,7 @@ class Settings:
     was_supplied: tuple[str, ...] = ()  # what `configure` gave it, on this load or an earlier one
     supplied_hooks: tuple[Hook, ...] = ()  # from `configure`: after those, before `hooks`
     for_tenant: bool = False
+    client_tools: Sequence[JsonObject] = field(default=(), repr=False)  # a chat client's specs
     is_damaged: bool = False  # records are missing from its log, so it is offered no tools
     lacks: tuple[str, ...] = ()  # those of its own settings that this load was not given
     overriding: tuple[str, ...] = ()  # those that it has in place of what `configure` supplies
@@ -194,6 +195,7 @@ class Settings:
         values |= {
             "agent": None,
             "agent_hooks": (),
+            "client_tools": (),
             **({"mcp_servers": {}} if "tools" in own else {}),
         }
         hooks = self.agent_hooks + self.hooks + own.get("hooks", ())
@@ -211,6 +213,9 @@ class Settings:
             else own.get("launcher", self.launcher),
             "api_keys": {**own.get("api_keys", {}), **self.api_keys},
         }
+
+    def has_tool(self, name: str) -> bool:
+        return name in self.tools or any(name == each["name"] for each in self.client_tools)
 
     @property
     def model_name(self) -> str | None:
