@@ -74,6 +74,7 @@ class Route:
         self.choice = choice
         self._fallbacks = choice if isinstance(choice, Fallbacks) else None
         self._models = choice.models if isinstance(choice, Fallbacks) else (choice,)
+        self.first = self._models[0]
         self.tokens = 0  # about the size of the request
         self.restart()
 

@@ -201,6 +201,7 @@ class SessionModel(Payload):
     type = "session.model"
     model: str
     own_model: bool = False
+    context_window: int | None = None  # None if the model is only known by its name so far
 
 
 @frozen(kw_only=True)
@@ -800,6 +801,8 @@ class ToolDelta(Payload):
     durable = False
     tool_use_id: str
     text: str
+    offset: int = 0  # the characters of this run's output that came before `text`
+    snapshot: bool = False  # the end of the output so far, for a subscriber who has just joined
 
 
 @frozen(kw_only=True)

@@ -17,6 +17,7 @@ from attrs import evolve
 from callboard.actors.feed import Deltas, Feed, Weighed
 from callboard.actors.mailbox import Dispatcher, Promise
 from callboard.actors.ports import Page
+from callboard.actors.session.live_output import LiveOutput
 from callboard.actors.session.outbox import weighed
 from callboard.actors.state.session_state import SessionState
 from callboard.messages import events
@@ -74,6 +75,7 @@ class Subscribers:
         self._waiting: dict[str, list[Reply[Outcome]]] = {}
         self._block: list[str] = []  # the text published since a block last settled
         self._first_delta: Event | None = None
+        self._output = LiveOutput()
         # Those that have not ended. No log holds their context variables or output types.
         self.prompts: dict[str, Prompt] = {}
 
@@ -101,6 +103,7 @@ class Subscribers:
             kind = events.TextDelta if first.type == "text.delta" else events.ThinkingDelta
             so_far = kind(text="".join(self._block), snapshot=True)
             feed.push([(evolve(first, payload=so_far), len(so_far.text))], self._dispatcher.rounds)
+        feed.push([weighed(each) for each in self._output.snapshots()], self._dispatcher.rounds)
 
     def watch(self, feeds: Sequence[Feed]) -> None:
         self._watchers = [feed for feed in feeds if feed.metadata.items() <= self._metadata.items()]
@@ -132,6 +135,9 @@ class Subscribers:
                     self._block, self._first_delta = [], None
                 if isinstance(payload, ENDINGS):
                     self.settle(event)
+                self._output.settle(payload)
+            elif isinstance(payload, events.ToolDelta):
+                self._output.add(event)
 
     def ending_to_fetch(self, prompt_id: str, state: SessionState) -> Page | None:
         """Where the prompt ended, if it has. Whoever awaits an unknown one is told so."""

@@ -159,7 +159,11 @@ class SessionState:
                 self.granted = ()
             case events.RulesGranted():
                 self.granted += payload.rules
-            case events.SessionConfigured() | events.SessionModel() | events.SessionRecovery():
+            case events.SessionModel(model=model, context_window=window):
+                if window or model != self.settings.model:
+                    self._context = _within(self._context, window)
+                self.settings = evolve(self.settings, model=model, own_model=payload.own_model)
+            case events.SessionConfigured() | events.SessionRecovery():
                 self.settings = evolve(self.settings, **asdict(payload, recurse=False))
             case events.SessionRestricted():
                 self._guard(TENANT)
@@ -222,7 +226,9 @@ class SessionState:
             case events.MessageImported():
                 self._messages += 1
             case events.SessionRewound():
-                self._messages, self._context = payload.message_count, payload.context_usage
+                then, now = payload.context_usage, self._context
+                self._messages = payload.message_count
+                self._context = _within(then, now.window) if now else then
                 self._has_failed, self.restoring = False, payload if payload.files else None
                 return True
             case events.FilesRestored():
@@ -425,6 +431,11 @@ class SessionState:
             state=self._state(is_running=self.is_hosted),
             blocked=self.blocked,
         )
+
+
+def _within(context: ContextUsage | None, window: int | None) -> ContextUsage | None:
+    """The same tokens in another model's window. If that is unknown, the next reply tells."""
+    return evolve(context, window=window) if context and window else None
 
 
 def _brief(text: str) -> str:

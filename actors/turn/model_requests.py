@@ -40,8 +40,9 @@ class ModelRequests:
     def use(self, choice: Choice | None, is_own: bool) -> None:
         self.route = Route(choice) if choice else None
         self._state.transcript.cache = {}
-        if choice and (name_of(choice), is_own) != (self._state.model, self._state.own_model):
-            self._record(events.SessionModel(model=name_of(choice), own_model=is_own))
+        if self.route and choice and (name_of(choice), is_own) != (self._state.model, self._state.own_model):
+            name, window = name_of(choice), self.route.first.info.context_window
+            self._record(events.SessionModel(model=name, own_model=is_own, context_window=window))
 
     def make(
         self, setup: Setup, tokens: int, emit: Callable[[Sequence[Part]], None]

@@ -128,12 +128,12 @@ class ToolRunner(Actor[RunnerMessage]):
 
     def _progressed(self, call_id: str, text: str) -> None:
         running = self._running[call_id]
-        room = MAX_STREAMED_CHARS - running.streamed
+        offset, room = running.streamed, MAX_STREAMED_CHARS - running.streamed
         running.streamed += len(text)
         running.tail = (running.tail + text[-_TAIL_CHARS:])[-_TAIL_CHARS:]
         if room >= 0:
             text = text[:room] + "\n[live output ends here]\n" if len(text) > room else text
-            self._kernel.tell(Ran(events.ToolDelta(tool_use_id=call_id, text=text)))
+            self._kernel.tell(Ran(events.ToolDelta(tool_use_id=call_id, text=text, offset=offset)))
 
     def _end(self, call_id: str, result: events.ToolCompleted | BaseException) -> None:
         tail = self._running.pop(call_id).tail

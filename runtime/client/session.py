@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from attrs import evolve
 
 from callboard.actors.mailbox import to_completion
+from callboard.actors.session.live_output import OutputSeen
 from callboard.actors.session.subscribers import SETTLING
 from callboard.client.transport import Transport
 from callboard.interface.files import Files, read_files
@@ -130,9 +131,15 @@ async def read_history(
 async def _without_repeats(received: AsyncIterator[Event | None]) -> AsyncGenerator[Event]:
     """After a reconnect, pass on only the part of a snapshot that is new."""
     seen = 0  # characters of the block in progress
+    output = OutputSeen()
     async for event in received:
         assert event
         payload = event.payload
+        if isinstance(payload, events.ToolDelta):
+            if (news := output.news_in(payload)) is None:
+                continue
+            event = evolve(event, payload=news)
+        output.settle(payload)
         if isinstance(payload, events.TextDelta | events.ThinkingDelta):
             if payload.snapshot and seen:
                 event = evolve(event, payload=type(payload)(text=payload.text[seen:]))

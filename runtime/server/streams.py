@@ -25,6 +25,7 @@ from callboard.messages.json_safe import JsonObject
 from callboard.server import envelope
 from callboard.server.limits import ServerLimits
 from callboard.view import View
+from callboard.view.fold import begins_afresh
 
 _BURST = 64  # events sent before other tasks get a turn
 _LOOK_BACK = 256  # events that are read at first, to find where a turn began
@@ -131,7 +132,7 @@ class SessionStreams:
             async with aclosing(events_of(self._host.store, session_id, view.seq, seq)) as logged:
                 async for event in logged:
                     view.apply(visible(event))
-                    if event.type in ("turn.started", "turn.ended"):
+                    if begins_afresh(event) or event.type == "turn.ended":
                         has_whole_turn = True
             if has_whole_turn:
                 return view

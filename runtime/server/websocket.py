@@ -19,8 +19,9 @@ from callboard.messages import http, requests
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import Event
 from callboard.messages.json_safe import to_json
-from callboard.server import envelope
+from callboard.server import envelope, reading
 from callboard.server.call import Admitted, Caller
+from callboard.server.display import Display
 from callboard.server.handlers import carry_out
 from callboard.server.limits import MAX_COMMANDS
 from callboard.server.rest import Kind, Subscribing, watching
@@ -30,13 +31,14 @@ SUBPROTOCOL = "callboard"
 _EVERY_SESSION = "*"  # the key of a watch, which is no session's id
 
 
-# Three commands are about the connection itself, so they are not in the request table.
+# These commands are about the connection itself, so they are not in the request table.
 
 
 @frozen(kw_only=True)
 class Subscribe(requests.SessionRequest[http.Subscribed]):
     after: int | None = None
     view: bool = False  # send `items` frames in place of `event` frames
+    display: bool = False  # as `view`, with `span` and `rendered` items too
 
 
 @frozen
@@ -53,6 +55,7 @@ COMMANDS: dict[str, Kind] = {
     "subscribe": Subscribe,
     "unsubscribe": Unsubscribe,
     "ping": Ping,
+    **reading.COMMANDS,
     **{kind.route.frame: kind for kind in requests.ROUTED if kind.route.frame},
 }
 
@@ -154,6 +157,9 @@ class _Connection:
                 case requests.Watch():
                     call = await self._caller.admit("watch")
                     await self._subscribe(call, frame, key, request, watching(call, request))
+                case _ if isinstance(request, reading.Command):
+                    call = await self._caller.admit("read", session_id)
+                    await self._ack(frame, await reading.carry_out(call, request))
                 case _:
                     assert request.route.action
                     call = await self._caller.admit(request.route.action, session_id)
@@ -218,6 +224,9 @@ class _Connection:
         """What sends a subscription's events, in the form that it asked for."""
         if isinstance(request, requests.Watch):
             return partial(self._send_event, call, "watched")
+        if request.display:
+            display = await Display.at(call, subscription.cursor or 0)
+            return partial(self._send_displayed, display)
         if not request.view:
             return partial(self._send_event, call, "event")
         view = await self._services.subscribers.view_at(key, subscription.cursor or 0, call.as_sent)
@@ -228,6 +237,10 @@ class _Connection:
                 await self._say(type="items", session_id=key, seq=event.seq, items=items)
 
         return send_items
+
+    async def _send_displayed(self, display: Display, event: Event) -> None:
+        if items := await display.apply(event):
+            await self._say(type="items", session_id=event.session_id, seq=event.seq, items=items)
 
     async def _send_event(self, call: Admitted, kind: str, event: Event) -> None:
         data = self._services.events.encode(call.visible(event)).decode()

@@ -5,5 +5,6 @@ from callboard.view.fold import View
 from callboard.view.items import Item
 from callboard.view.replay import Replay
 from callboard.view.stalls import Stalls
+from callboard.view.timeline import Timeline
 
-__all__ = ["Item", "Replay", "Stalls", "View", "items"]
+__all__ = ["Item", "Replay", "Stalls", "Timeline", "View", "items"]

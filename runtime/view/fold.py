@@ -9,17 +9,28 @@ new View the events from the last start or end of a turn.
 
 from __future__ import annotations
 
-import time
+import re
 from typing import Any
 
 from attrs import asdict, evolve
 
+from callboard.actors.session.live_output import OutputSeen
 from callboard.actors.state.waits import id_of
 from callboard.messages import events
 from callboard.messages.events import Event
 from callboard.messages.values import PendingApproval, PendingQuestion
 from callboard.view import items
 from callboard.view.items import Item
+from callboard.view.standalone import about_hosting, standalone
+
+# How `exec_command` ends its result when the command goes on. No event has both ids.
+_GOES_ON = re.compile(r"^process running with process_id (proc-\w+)(\n\[.*\])?\Z", re.MULTILINE)
+
+
+def begins_afresh(event: Event) -> bool:
+    """Whether a new View that starts with this event gives all that an older one would."""
+    is_imported_prompt = event.type == "message.imported" and event.payload.role == "user"
+    return is_imported_prompt or event.type == "turn.started"
 
 
 class View:
@@ -35,6 +46,7 @@ class View:
         self._waits: dict[str, items.Approval | items.Question] = {}
         self._outlasting: set[str] = set()  # the waits of background subagents
         self._needs: dict[str, items.CallState] = {}  # what each open wait makes of its call
+        self._output = OutputSeen()
 
     @property
     def is_in_reply(self) -> bool:
@@ -44,6 +56,7 @@ class View:
     def apply(self, event: Event) -> list[Item]:
         """Return what this event adds or changes. Many events give nothing."""
         self.seq = event.seq or self.seq
+        self._output.settle(event.payload)
         match payload := event.payload:
             case events.TextDelta():
                 return self._delta("text", payload)
@@ -54,7 +67,7 @@ class View:
             case events.ModelThinking():
                 return [self._block("thinking", payload.text)]
             case events.RequestCompleted():
-                return [self._end_reply(void=False)]
+                return [evolve(self._end_reply(void=False), is_whole=True)]
             case events.RequestFailed():
                 ending = self._end_reply(void=payload.kind != "cancelled")
                 if payload.retry_in is None:
@@ -66,7 +79,13 @@ class View:
                 return [*self._forget_turn(), *_turn_end(event.turn_id, payload)]
             case events.MessageImported():
                 return self._imported(payload)
-        if item := _standalone(payload) or _about_hosting(payload):
+            case events.SessionRewound():
+                return _rewound(payload)
+            case events.SubagentStarted(tool_use_id=key, session_id=child) if key in self._calls:
+                self._change(key, subagent=child)
+            case events.SubagentAssigned(tool_use_id=key, session_id=child) if key in self._calls:
+                self._change(key, subagent=child, task_id=child)
+        if item := standalone(payload) or about_hosting(payload):
             return [item]
         if event.turn_id is None and isinstance(payload, events.Asked):
             self._outlasting.add(id_of(payload))
@@ -79,6 +98,7 @@ class View:
             return self._end(call_id, state="completed", output=text, **attached)
         if message.role != "assistant":
             key = f"imported:{self.seq}"
+            self._next_block()
             return [items.UserMessage(id=key, state="delivered", text=text, **attached)]
         shown: list[Item] = [self._block("text", text)] if text.strip() else []
         for call in message.calls:
@@ -160,8 +180,13 @@ class View:
             case events.ToolSubmitted(tool_use_id=key):
                 return self._go_on(key)
             case events.ToolDelta(tool_use_id=key):
-                return [items.ToolOutput(id=key, text=payload.text)]
+                if (news := self._output.news_in(payload)) is None:
+                    return []
+                return [items.ToolOutput(id=key, text=news.text, snapshot=news.snapshot)]
             case events.ToolCompleted(tool_use_id=key, stop_reason=state):
+                is_command = key in self._calls and self._calls[key].name == "exec_command"
+                if is_command and (found := _GOES_ON.search(payload.output[-500:])):
+                    self._change(key, task_id=found[1])
                 return self._end(
                     key,
                     state=state,
@@ -244,107 +269,11 @@ def _turn_end(turn_id: str | None, ended: events.TurnEnded) -> list[Item]:
     return [evolve(ending, error=ended.error)]
 
 
-def _standalone(payload: object) -> Item | None:
-    """The item for an event whose meaning does not depend on those before it."""
-    match payload:
-        case events.StatusUpdate():
-            return items.StatusChange(status=payload.status)
-        case events.MessageAppended(source="task", text=report):
-            return items.Notice(kind="task", text=report.strip().partition("\n")[0], detail=report)
-        case events.MessageAppended(source="retry"):
-            return items.Notice(kind="resumed", text="The failed turn is tried again.")
-        case events.PromptQueued(source="task" | "retry"):
-            return None
-        case events.PromptQueued() | events.MessageAppended():
-            return items.UserMessage(
-                id=payload.prompt_id,
-                state="queued" if isinstance(payload, events.PromptQueued) else "delivered",
-                text=payload.text,
-                images=payload.images,
-                documents=payload.documents,
-                source=payload.source,
-            )
-        case events.CommandInvoked(prompt_id=key):
-            return items.UserMessage(id=key, state="delivered", text=payload.text, source="command")
-        case events.PromptDropped():
-            return items.UserMessage(id=payload.prompt_id, state="dropped")
-        case events.CompactionStarted():
-            return items.Compaction(state="running", reason=payload.reason)
-        case events.CompactionEnded():
-            return items.Compaction(
-                state=payload.outcome,
-                summary=payload.summary,
-                tokens_before=payload.tokens_before,
-                tokens_after=payload.context_usage.tokens if payload.context_usage else None,
-                error=payload.error,
-            )
-        case events.BackgroundStarted(task_id=key):
-            return items.Task(
-                id=key, state="running", command=payload.command, notify=payload.notify
-            )
-        case events.BackgroundEnded(task_id=key):
-            return items.Task(id=key, state=payload.status, exit_code=payload.exit_code)
-        case events.SessionCreated() | events.SessionConfigured():
-            return items.Setting(name="work_dir", value=payload.work_dir)
-        case events.SessionModel():
-            return items.Setting(name="model", value=payload.model)
-        case events.SessionName():
-            return items.Setting(name="name", value=payload.name)
-        case events.CommandOutput():
-            return items.Notice(kind="command", level=payload.level, text=payload.message)
-        case events.SubagentStarted(session_id=child):
-            text = f"A subagent works in session {child}."
-            return items.Notice(kind="subagent", text=text, detail=child)
-        case events.SubagentAssigned(session_id=child):
-            return items.Task(id=child, state="running", command=payload.text[:500], notify=True)
-        case events.SubagentReported(session_id=child):
-            return items.Task(id=child, state=payload.status)
-        case events.SubagentStopped(session_id=child):
-            text = f"The subagent {child} is stopped by {payload.reason}."
-            return items.Notice(kind="subagent", text=text, detail=child)
-        case events.SessionForked(source=source):
-            return items.Notice(kind="forked", text=f"Forked from session {source}.", detail=source)
-        case events.SessionRewound(removed_turns=removed, returned_turns=returned):
-            text = f"Rewound. Turns taken back: {len(removed)}."
-            text += f" Turns brought back: {len(returned)}." if returned else ""
-            return items.Notice(kind="rewound", text=text, detail=payload.rewind_id)
-        case events.FilesRestored(restored=restored, conflicts=conflicts):
-            text = f"Files restored: {len(restored)}."
-            text += f" Left, as others have changed them: {len(conflicts)}." if conflicts else ""
-            return items.Notice(kind="rewound", text=text, detail=payload.rewind_id)
-        case events.OutputRejected(reason=reason):
-            text = f"The reply was sent back: {reason}"
-            return items.Notice(kind="rejected", level="warning", text=text, detail=reason)
-        case events.ModelCorrected(reason=reason):
-            did = "repeats itself" if reason == "repeats" else "wrote a tool call as text"
-            text = f"The model {did}, and was told so."
-            return items.Notice(kind="rejected", level="warning", text=text, detail=reason)
-        case events.LogRepaired(dropped_bytes=size, saved_as=file):
-            text = f"The log was repaired. {size} unreadable bytes are in {file}."
-            return items.Notice(kind="repaired", level="error", text=text)
-    return None
-
-
-def _about_hosting(payload: object) -> items.Notice | None:
-    """Who works on the session, and when."""
-    match payload:
-        case events.SessionAgent(agent=str(name)):
-            return items.Notice(kind="agent", text=f"The agent is now {name}.", detail=name)
-        case events.TurnPaused():
-            return items.Notice(kind="paused", text="The turn was paused.")
-        case events.TurnResumed(cut=cut):
-            text = "The turn was cut off, and is taken up again." if cut else "The turn goes on."
-            return items.Notice(kind="resumed", text=text)
-        case events.SessionQuarantined(reason=reason):
-            text = f"The session was quarantined. {reason}"
-            return items.Notice(kind="quarantined", level="error", text=text, detail=reason)
-        case events.SessionReleased():
-            return items.Notice(kind="released", text="The session was released from quarantine.")
-        case events.ScheduleCreated(schedule_id=key, cron=cron):
-            first = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(payload.next_at))
-            when = f"{first}, and then by {cron} in {payload.tz}" if cron else first
-            text = f"Scheduled for {when}: {payload.text[:200]}"
-            return items.Notice(kind="schedule", text=text, detail=key)
-        case events.ScheduleCancelled(schedule_id=key):
-            return items.Notice(kind="schedule", text=f"Cancelled the schedule {key}.", detail=key)
-    return None
+def _rewound(rewound: events.SessionRewound) -> list[Item]:
+    key, removed, returned = rewound.rewind_id, rewound.removed_turns, rewound.returned_turns
+    text = f"Rewound. Turns taken back: {len(removed)}."
+    text += f" Turns brought back: {len(returned)}." if returned else ""
+    return [
+        items.Notice(kind="rewound", text=text, detail=key),
+        items.Rewound(id=key, removed=removed, returned=returned, files=rewound.files),
+    ]

@@ -5,7 +5,7 @@ An item with the `type` and the `id` of an earlier one is a later state of the s
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from attrs import field, frozen
 
@@ -92,6 +92,7 @@ class ReplyEnd:
     type: Literal["reply_end"] = "reply_end"
     ids: tuple[str, ...] = ()  # of its blocks and its calls
     void: bool = False
+    is_whole: bool = False  # the model ended it, and no failure or interrupt did
 
 
 @frozen(kw_only=True)
@@ -112,6 +113,8 @@ class ToolCall:
     images: tuple[Image, ...] = ()
     documents: tuple[Document, ...] = ()
     reason: str | None = None  # why it was cancelled
+    task_id: str | None = None  # the Task in which its work goes on, after the call has completed
+    subagent: str | None = None  # the session that does its work
 
     @property
     def has_ended(self) -> bool:
@@ -126,6 +129,7 @@ class ToolOutput:
     type: Literal["output"] = "output"
     id: str
     text: str
+    snapshot: bool = False  # this View's first; it replaces what an earlier View gave of the call
 
 
 @frozen(kw_only=True)
@@ -218,6 +222,49 @@ class TurnEnd:
 
 
 @frozen(kw_only=True)
+class Rewound:
+    """Which turns a rewind has taken out of the conversation, and which it has brought back."""
+
+    type: Literal["rewound"] = "rewound"
+    id: str  # to undo it, rewind to this
+    removed: tuple[str, ...] = ()
+    returned: tuple[str, ...] = ()
+    files: bool = False
+
+
+@frozen(kw_only=True)
+class Span:
+    """A stretch of a turn, in Unix times. Only a Timeline gives these.
+
+    A tool's has its call's id. A model call's comes only once it has ended.
+    """
+
+    type: Literal["span"] = "span"
+    id: str
+    kind: Literal["turn", "model", "tool", "wait", "retry", "compaction"]
+    label: str = ""
+    start: float
+    end: float | None = None
+    outcome: Literal["done", "failed", "stopped", "cut"] = "done"  # a crash leaves no true `end`
+    tokens: int = 0
+    cost: float = 0.0
+
+
+@frozen(kw_only=True)
+class Rendered:
+    """The Markdown of the item before it, or a call's diff. Only the server gives these.
+
+    A node is a text, or a list of a tag, its attributes and its children. They follow the first
+    `keep` nodes that came under this id.
+    """
+
+    type: Literal["rendered"] = "rendered"
+    id: str
+    nodes: tuple[Any, ...]
+    keep: int = 0
+
+
+@frozen(kw_only=True)
 class Setting:
     """A value that the session has been given."""
 
@@ -249,6 +296,9 @@ Item = (
     | Task
     | TurnStart
     | TurnEnd
+    | Rewound
+    | Span
+    | Rendered
     | Setting
     | StatusChange
 )

@@ -1,19 +1,31 @@
 // Where the user writes: prompts, steers and commands, with the queue above.
 
 import { newId } from "./api.js";
-import { action, fill, h, keyed, toast } from "./dom.js";
+import { attachmentPicker } from "./attachments.js";
+import { action, fill, h, hasLostFocus, keyed, toast } from "./dom.js";
 import { iconButton } from "./icons.js";
 import { settle } from "./presses.js";
 
 const COMMAND = /^\/[^\s/]+(\s|$)/; // not a path, such as /etc/hosts
 
-/** Returns `send(text, mode)`. A text sent again after a failure keeps its id, so it runs once. */
+/** "/tmp is full" is a sentence. A lone word or a "/skill:" is meant as a command, even if it is mistyped. */
+async function isCommand(api, text) {
+  if (!COMMAND.test(text)) return false;
+  const [word, more] = text.split(/\s+/, 2);
+  return !more || word.includes(":") || (await api("GET", "commands")).some(({ name }) => name === word);
+}
+
+/** Returns `send(text, mode, attachments)`. What is sent again after a failure keeps its id, so it runs once. */
 export function sender(api) {
   let unsure = null;
-  return async (text, mode) => {
-    if (COMMAND.test(text)) return api("POST", "commands", { text });
-    if (unsure?.text !== text) unsure = { text, request_id: newId() };
-    await api("POST", "prompts", { ...unsure, mode });
+  return async (text, mode, attachments = {}) => {
+    if (await isCommand(api, text)) {
+      if (Object.values(attachments).some((some) => some.length)) throw new Error("A command takes no attachments.");
+      return api("POST", "commands", { text });
+    }
+    const content = JSON.stringify([text, attachments]);
+    if (unsure?.content !== content) unsure = { content, prompt_id: newId() };
+    await api("POST", "prompts", { text, mode, prompt_id: unsure.prompt_id, ...attachments });
     unsure = null;
   };
 }
@@ -28,9 +40,11 @@ export function sendOnEnter(input, send) {
   });
 }
 
-export function composer(id, api, picker, onSent) {
+/** On a touch screen `focus()` goes to `resting`, since the text box would raise the keyboard. */
+export function composer(id, api, picker, onSent, resting) {
   const draftKey = `callboard.draft:${id}`;
   const send = sender(api);
+  const files = attachmentPicker();
   let commands;
 
   const input = h("textarea", { rows: 1, "aria-label": "Prompt", oninput: changed });
@@ -40,7 +54,10 @@ export function composer(id, api, picker, onSent) {
   const followUp = h("button.primary", { onclick: submitter("follow_up"), title: "Enter" }, "Send");
   const steer = h("button", { onclick: submitter("steer"), title: "Join the running turn (Ctrl+Enter)" }, "Steer");
   const interrupt = h("button.danger", { onclick: action(stopTurn) }, "Interrupt");
-  const element = h("div", queue, hints, h("div.composer", input, h("div.actions", picker, interrupt, steer, followUp)));
+  const element = h("div", queue, hints, h("div.composer", files.tray, input, h("div.actions", files.button, picker, interrupt, steer, followUp)));
+  const focus = () => (matchMedia("(pointer: coarse)").matches ? resting : input).focus({ preventScroll: true });
+  let focused = null;
+  element.addEventListener("focusin", (event) => (focused = event.target));
 
   const showQueue = keyed(queue, (row) => row.more ?? row.id + row.kind, (row) =>
     row.more ? h("li.more.muted", `${row.more.toLocaleString("en")} more`) : queued(row),
@@ -68,10 +85,12 @@ export function composer(id, api, picker, onSent) {
 
   async function submit(mode) {
     const text = input.value.trim();
-    if (!text) return;
+    if (!text) return files.isEmpty() || toast("Write a few words to go with the attachment.");
+    const { fields, putBack } = files.take();
     write("");
     onSent();
-    const sent = send(text, mode).catch((error) => {
+    const sent = fields.then((attachments) => send(text, mode, attachments)).catch((error) => {
+      putBack();
       write(input.value ? `${text}\n${input.value}` : text);
       toast(error.message);
     });
@@ -96,11 +115,14 @@ export function composer(id, api, picker, onSent) {
     input.placeholder = busy ? "Steer this turn, or queue a follow-up" : "Write a prompt, or / for commands";
     const more = status.pending_message_count - status.queued_messages.length; // a status lists only the first few
     showQueue(more > 0 ? [...status.queued_messages, { more }] : status.queued_messages);
+    if (!focused || focused.checkVisibility()) return;
+    focused = null; // that button has gone
+    if (hasLostFocus()) focus();
   }
 
   sendOnEnter(input, (now) => (now && !steer.hidden ? steer : followUp).click());
   input.value = sessionStorage.getItem(draftKey) ?? "";
   requestAnimationFrame(changed);
   update({ queued_messages: [], pending_message_count: 0 });
-  return { element, update };
+  return { element, update, focus, listenOn: files.listenOn };
 }

@@ -66,7 +66,7 @@ export function perFrame(draw) {
 }
 
 /** Keeps the end of `content` in view as it grows, until the reader scrolls up. */
-export function follow(scroller, content) {
+export function follow(scroller, content, onPinned = () => {}) {
   let pinned = true;
   let top = 0;
   const toEnd = () => {
@@ -78,6 +78,7 @@ export function follow(scroller, content) {
     if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24) pinned = true;
     else if (scroller.scrollTop < top) pinned = false;
     top = scroller.scrollTop;
+    onPinned(pinned);
   });
   const observer = new ResizeObserver(() => pinned && toEnd());
   observer.observe(content);
@@ -91,11 +92,14 @@ export function toast(message) {
   setTimeout(() => note.remove(), 7000);
 }
 
+export const hasLostFocus = () => document.activeElement === document.body || !document.activeElement.checkVisibility();
+
 /** Wraps a handler: its button is off while it runs, and a failure is shown. */
 export function action(run) {
   return async (event) => {
     event.preventDefault();
     const button = event.submitter ?? event.currentTarget.closest("button");
+    const hadFocus = button === document.activeElement;
     if (button) button.disabled = true;
     try {
       await run(event);
@@ -103,6 +107,7 @@ export function action(run) {
       toast(error.message);
     } finally {
       if (button) button.disabled = false;
+      if (hadFocus && hasLostFocus()) button.focus({ preventScroll: true });
     }
   };
 }

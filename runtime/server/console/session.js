@@ -1,85 +1,131 @@
 // The page of one session.
 
-import { sessionApi } from "./api.js";
+import { request, sessionApi } from "./api.js";
 import { asks } from "./asks.js";
 import { composer } from "./composer.js";
 import { action, fill, follow, h, toast } from "./dom.js";
 import { activity, count, money } from "./format.js";
 import { backLink, icon } from "./icons.js";
-import { modelName } from "./start.js";
-import { tasks } from "./tasks.js";
+import { panel } from "./panel.js";
+import { askToRewind } from "./rewind.js";
 import { transcript } from "./transcript.js";
+import { dialog, glyph, mark, picker, sessionLink } from "./widgets.js";
 
 export function sessionPage(id, { socket, models, sessions, signal }) {
   const api = sessionApi(id);
-  const log = transcript();
-  const pending = asks(api);
-  const background = tasks(api, signal);
-  const picker = modelPicker(api, models);
-  const content = h("div", log.element, pending.element);
-  const scroller = h("div.scroll", content);
-  const toEnd = follow(scroller, content);
-  const input = composer(id, api, picker.element, toEnd);
-  const dock = h("div.dock.column", input.element);
-  const [title, state, folder, usage] = [h("h1.title"), h("span.state"), h("span.title"), h("div.usage")];
-  const agent = h("span.title");
-  let [name, preview, updates] = [null, "", 0];
+  const read = (type, fields) => socket.read({ type, session_id: id, ...fields });
+  const side = panel(id, api, signal);
+  const scroller = h("div.scroll", { tabindex: 0, role: "region", "aria-label": "Conversation" });
+  const log = transcript(scroller, (until) => read("turns", { until }), {
+    tasks: side.tasks,
+    readAttachment: (seq, attachment_id) => read("attachment", { seq, attachment_id }),
+    rewind: (point, isUndo) => askToRewind(api, point, isUndo),
+  });
+  const pending = asks(id, socket, () => input.focus());
+  const content = scroller.appendChild(h("div", log.element, pending.element));
+  const jumpLabel = h("span");
+  const jump = h("button.jump", { hidden: true, onclick: toLatest }, glyph("down"), jumpLabel);
+  const toEnd = follow(scroller, content, (isAtEnd) => (jump.hidden = isAtEnd));
+
+  const model = picker("Model", (name) => api("PUT", "model", { model: name }));
+  const agent = picker("Agent", (name) => api("PUT", "agent", { agent: name }));
+  const input = composer(id, api, model.element, toEnd, scroller);
+  const dock = h("div.dock.column", jump, input.element);
+  const [title, state, usage] = [h("h1.title"), h("span.state"), h("div.usage")];
+  const [folder, parent] = [h("span.title.folder"), h("span.parent")];
+  let [name, preview, updates, hasAgents] = [null, "", 0, false];
+
+  function toLatest() {
+    toEnd();
+    if (pending.element.firstChild) pending.element.firstChild.focus();
+    else input.focus();
+  }
 
   function showTitle() {
     title.textContent = name || preview || "Untitled session";
     document.title = `${title.textContent} · Callboard`;
   }
 
-  function showState([kind, label]) {
-    state.className = `state ${kind}`;
-    state.textContent = label;
+  function showFolder(path) {
+    [folder.textContent, folder.title] = [path.split("/").at(-1), path];
   }
 
   function update(status) {
     updates++;
     name = status.name;
-    [agent.textContent, agent.hidden] = [status.agent ?? "", !status.agent];
     showTitle();
-    showState(activity(status));
+    const [kind, label] = activity(status);
+    mark(state, [kind, label]);
+    jumpLabel.textContent = kind === "waiting" ? label : "Latest";
+    jump.classList.toggle("primary", kind === "waiting");
     fill(usage, spending(status));
-    for (const part of [pending, picker, input]) part.update(status);
+    model.show(status.model ?? "");
+    agent.show(status.agent ?? "");
+    agent.element.hidden = !(hasAgents ||= Boolean(status.agent));
+    log.setHosted(!["unfinished", "quarantined"].includes(status.state));
+    for (const part of [pending, input]) part.update(status);
   }
 
   async function onStart() {
     const before = updates;
+    side.refresh();
     const status = await api("GET", "").catch((error) => toast(error.message));
     if (status && updates === before && !signal.aborted) update(status); // else an item was newer
   }
 
-  function onItem(item) {
-    if (item.type === "status") update(item.status);
-    if (item.type === "task") background.show(item);
-    if (item.type === "setting" && item.name === "work_dir") {
-      folder.textContent = item.value.split("/").at(-1);
-      folder.title = item.value;
-    }
+  function onItem(item, seq) {
+    if (item.type === "status") return update(item.status);
+    if (item.type === "setting" && item.name === "work_dir") showFolder(item.value);
     if (item.type === "user" && !preview) {
       preview = item.text.slice(0, 200);
       showTitle();
     }
-    log.show(item);
+    side.onItem(item);
+    log.show(item, seq);
   }
 
-  function onEnd(failure) {
+  function onEnd({ error, code, msg }) {
     sessions.closed(id);
-    showState(["stored", "Not open"]);
+    mark(state, ["stored", "Not open"]);
+    showTitle();
     pending.element.remove();
     const reopen = h("button", { onclick: () => dispatchEvent(new Event("hashchange")) }, "Open again");
-    const why = failure.error === "session.closed" ? "This session is closed." : failure.msg;
-    fill(dock, h("div.ask.actions", h("span", why), failure.code !== 404 && reopen));
+    fill(dock, h("div.ask.actions", h("span", error === "session.closed" ? "This session is closed." : msg), code !== 404 && reopen));
   }
 
-  socket.subscribe(id, { onStart, onItem, onEnd }, signal);
-  const heading = h("div.heading", title, h("div.facts", state, agent, folder));
+  /** The turns come straight from the log. All the rest may have to wait for the session to load. */
+  async function open() {
+    const cursor = await log.open();
+    if (signal.aborted) return;
+    toEnd();
+    socket.subscribe(id, cursor, { onStart, onItem, onEnd }, signal);
+    const origin = await read("origin");
+    if (signal.aborted) return;
+    preview = origin.preview || preview;
+    showTitle();
+    showFolder(origin.work_dir);
+    fill(parent, origin.parent && sessionLink(origin.parent, "Parent session"));
+  }
+
+  async function offerAgents() {
+    const names = await request("GET", "agents").catch(() => []);
+    agent.offer(names);
+    agent.element.hidden = !(hasAgents ||= names.length > 0);
+  }
+
+  agent.element.hidden = true;
+  model.offer(models.map((info) => `${info.provider}/${info.id}`));
+  offerAgents();
+  open().catch((error) => signal.aborted || onEnd({ error: error.code, code: error.status, msg: error.message }));
+  signal.addEventListener("abort", log.close);
+
+  const heading = h("div.heading", title, h("div.facts", state, agent.element, parent, folder));
+  const conversation = h("div.conversation", scroller, dock);
+  input.listenOn(conversation);
   return h(
-    "section.page",
-    h("header.bar", backLink(), heading, usage, background.toggle, menu(id, api, sessions, () => name)),
-    h("div.split", h("div.conversation", scroller, dock), background.element),
+    "section.page.session",
+    h("header.bar", backLink(), heading, usage, side.toggle, menu(id, api, sessions, () => name)),
+    h("div.split", conversation, side.element),
   );
 }
 
@@ -92,49 +138,30 @@ function spending({ context_usage: context, usage, cost }) {
   ];
 }
 
-function modelPicker(api, models) {
-  const names = new Set(models.map(modelName));
-  const element = h("select.model", { "aria-label": "Model" }, [...names].map((name) => h("option", name)));
-  let current = "";
-
-  async function choose() {
-    try {
-      current = (await api("PUT", "model", { model: element.value })).model;
-    } finally {
-      element.value = current;
-    }
-  }
-
-  function update({ model }) {
-    if (!model || model === current) return;
-    if (!names.has(model)) element.prepend(h("option", model));
-    names.add(model);
-    element.value = current = model;
-  }
-
-  element.addEventListener("change", action(choose));
-  return { element, update };
-}
-
 function menu(id, api, sessions, currentName) {
   const items = {
-    async Rename() {
-      const name = prompt("Name of the session", currentName() ?? "");
-      if (name) await api("PUT", "name", { name });
+    Rename() {
+      const name = h("input", { value: currentName(), required: true });
+      dialog("Rename the session", h("label", "Name", name), "Rename", () => api("PUT", "name", { name: name.value }));
     },
     async Fork() {
       location.hash = `#/sessions/${(await api("POST", "fork")).session_id}`;
     },
     Compact: () => api("POST", "compact"),
     Close: () => api("POST", "close"),
-    async Delete() {
-      if (!confirm("Delete this session and its log?")) return;
-      await api("DELETE", "");
-      sessions.deleted(id);
-      location.hash = "#/";
+    Delete() {
+      dialog("Delete the session", h("p", "Its log and its attachments are deleted for good."), "Delete", async () => {
+        await api("DELETE", "");
+        sessions.deleted(id);
+        location.hash = "#/";
+      });
     },
   };
-  const buttons = Object.entries(items).map(([label, run]) => h("button.bare", { onclick: action(run) }, label));
-  const popover = h("div.menu", { id: "session-menu", popover: true, onclick: () => popover.hidePopover() }, buttons);
+  const choose = (run) => (event) => {
+    popover.hidePopover(); // first, so that the focus is back on its button
+    return action(run)(event);
+  };
+  const buttons = Object.entries(items).map(([label, run]) => h("button.bare", { onclick: choose(run) }, label));
+  const popover = h("div.menu", { id: "session-menu", popover: true }, buttons);
   return [h("button.bare", { popovertarget: "session-menu", "aria-label": "Session actions" }, icon("more")), popover];
 }

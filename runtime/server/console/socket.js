@@ -3,7 +3,9 @@
 import { BASE, request, token } from "./api.js";
 
 const LONGEST_WAIT = 5000;
-const LONGEST_SILENCE = 20000;
+const PING = 1000; // milliseconds between checks
+const SUSPECT = 3; // checks with no word from the server, after which the user is told
+const DEAD = 20; // and after which the socket is replaced
 
 export class Socket {
   #socket;
@@ -11,7 +13,8 @@ export class Socket {
   #asked = new Map();
   #nextId = 0;
   #failures = 0;
-  #heard = true;
+  #silent = 0;
+  #reads = new Set();
   #timer;
 
   /** The `types` to watch, `onState(connected)`, `onWatch()` as each watch begins, and `onWatched(sessionId, event)`. */
@@ -20,9 +23,24 @@ export class Socket {
     this.#connect();
   }
 
-  /** `listener` has `onStart()`, `onItem(item)` and `onEnd(failure)`. */
-  subscribe(id, listener, signal) {
-    this.#subscriptions.set(id, { ...listener, cursor: 0 });
+  /** Returns the `data` of a command that changes nothing. It is sent again after a break. */
+  read(command) {
+    return new Promise((resolve, reject) => {
+      const send = () =>
+        this.#send(command, (reply) => {
+          if (reply.error === "harness.closed") return;
+          this.#reads.delete(send);
+          if (reply.type === "ack") resolve(reply.data);
+          else reject(Object.assign(new Error(reply.msg), { status: reply.code, code: reply.error }));
+        });
+      this.#reads.add(send);
+      send();
+    });
+  }
+
+  /** `listener` has `onStart()`, `onItem(item, seq)` and `onEnd(failure)`. */
+  subscribe(id, cursor, listener, signal) {
+    this.#subscriptions.set(id, { ...listener, cursor });
     this.#resume(id);
     signal.addEventListener("abort", () => {
       this.#subscriptions.delete(id);
@@ -46,10 +64,11 @@ export class Socket {
     this.#socket.onclose = () => this.#reconnect();
     this.#socket.onopen = () => {
       this.#failures = 0;
-      this.#heard = true;
+      this.#silent = 0;
       this.listener.onState(true);
       this.#watch();
       for (const id of this.#subscriptions.keys()) this.#resume(id);
+      for (const send of this.#reads) send();
       this.#checkAlive();
     };
   }
@@ -62,12 +81,12 @@ export class Socket {
     this.#timer = setTimeout(() => this.#connect(), wait);
   }
 
-  /** A phone that changes network gets no close. */
+  /** A frozen server sends no close, and a phone that changes network gets none. */
   #checkAlive() {
-    if (!this.#heard) return this.#reconnect();
-    this.#heard = false;
-    this.#send({ type: "ping" });
-    this.#timer = setTimeout(() => this.#checkAlive(), LONGEST_SILENCE);
+    if (++this.#silent === 1) this.#send({ type: "ping" });
+    else if (this.#silent === SUSPECT + 1) this.listener.onState(false);
+    else if (this.#silent > DEAD) return this.#reconnect();
+    this.#timer = setTimeout(() => this.#checkAlive(), PING);
   }
 
   #send(command, onReply) {
@@ -84,7 +103,7 @@ export class Socket {
   #resume(id) {
     const subscription = this.#subscriptions.get(id);
     subscription.live = false; // what comes before the ack is from an earlier subscription
-    this.#send({ type: "subscribe", session_id: id, after: subscription.cursor, view: true }, (reply) => {
+    this.#send({ type: "subscribe", session_id: id, after: subscription.cursor, display: true }, (reply) => {
       if (this.#subscriptions.get(id) !== subscription) return;
       if (reply.type === "error") return this.#end(id, reply);
       subscription.live = true;
@@ -100,7 +119,8 @@ export class Socket {
   }
 
   #receive(frame) {
-    this.#heard = true;
+    if (this.#silent > SUSPECT) this.listener.onState(true);
+    this.#silent = 0;
     const subscription = this.#subscriptions.get(frame.session_id);
     if (frame.type === "ack" || frame.type === "error") {
       this.#asked.get(frame.id)?.(frame);
@@ -109,7 +129,7 @@ export class Socket {
       this.listener.onWatched(frame.session_id, frame.event);
     } else if (frame.type === "items" && subscription?.live) {
       subscription.cursor = frame.seq ?? subscription.cursor;
-      for (const item of frame.items) subscription.onItem(item);
+      for (const item of frame.items) subscription.onItem(item, frame.seq);
     } else if (frame.type === "end" && subscription?.live) {
       this.#end(frame.session_id, frame);
     } else if (frame.type === "end" && !frame.session_id && frame.error === "subscription.lagged") {

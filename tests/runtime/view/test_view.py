@@ -253,7 +253,8 @@ def test_items_survive_json(log):
     shown = fold(log)
     kinds = {item.type: type(item) for item in shown}
     live_only = {items.Delta, items.ToolOutput, items.StatusChange}
-    assert set(kinds.values()) == set(get_args(Item)) - live_only
+    others = {items.Span, items.Rendered, items.Rewound}  # not a View's, or not of format 1
+    assert set(kinds.values()) == set(get_args(Item)) - live_only - others
     assert [msgspec.convert(v, kinds[v["type"]]) for v in from_json(to_json(shown))] == shown
 
 

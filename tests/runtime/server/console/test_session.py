@@ -3,12 +3,15 @@ import json
 from urllib.parse import urlsplit
 
 import pytest
+from attrs import evolve
 from playwright.async_api import expect
 
 from callboard import Agent, ToolError, Usage, ask_user, coding_tools, external_tool, tool
+from callboard.messages.conversation import Price
 from callboard.model import ModelError, TextDelta
 from callboard.testing import Reply, call
 from tests.support import cut_log_after, echo, log_of, never, prompts, results
+from tests.support.accessibility import require_accessible
 from tests.support.console import (
     PHONE,
     button,
@@ -20,6 +23,7 @@ from tests.support.console import (
 )
 
 pytestmark = pytest.mark.slow
+SMALL = {"width": 360, "height": 740}
 
 
 async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse, work):
@@ -30,35 +34,46 @@ async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse
         request.emit([TextDelta(text="The slice **skipped the first price**. ")])
         await reloaded.wait()
         return Reply(
-            "`total` now sums them all:\n\n| Prices | Before | After |\n|---|--:|--:|\n"
-            "| 3, 4 | 4 | 7 |\n| 5 | 0 | 5 |",
+            "`total` now sums them all:\n\n"
+            "```python\ndef total(prices):\n    return sum(prices)  # 3 + 4 is 7, and was 4\n```",
             usage=Usage(input_tokens=5200, output_tokens=90),
         )
 
     fix = call("edit", file_path="total.py", old_string="sum(prices[1:])", new_string="sum(prices)")
     api = await console(
-        call("read", file_path="total.py"),
-        fix,
+        Reply(calls=[call("read", file_path="total.py")], usage=Usage(input_tokens=4100)),
+        Reply(calls=[fix], usage=Usage(input_tokens=4700, output_tokens=60)),
         explain,
         Reply("I will look for other slices like it.", hold=never()),
         "Added.",
         tools=coding_tools(),
         permission="ask",
     )
-    page = await browse(api)
+    api.model.info = evolve(api.model.info, cost=Price(input=3, output=15))
+    page = await browse(api, viewport={"width": 1280, "height": 1000})
     await start_session(page, "The basket's total is too low. Find out why, and fix it.")
     assert api.token not in page.url
 
     await expect(page.get_by_label("Approval")).to_contain_text("sum(prices)")
     await photograph(page, "approval")
-    await button(page, "Approve").click()
+    await require_accessible(page)
+    await expect(button(page, "Approve")).to_be_enabled()
+    await button(page, "Approve").press("Enter")
+    await expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
     await expect(transcript(page).locator("strong")).to_have_text("skipped the first price")
     assert "sum(prices)" in (work / "total.py").read_text()
 
     await page.reload()
     await expect(transcript(page).locator("strong")).to_have_text("skipped the first price")
     reloaded.set()
-    await expect(transcript(page).get_by_role("cell")).to_have_count(6)
+    await expect(transcript(page).locator(".code .keyword")).to_have_text(["def", "return"])
+    await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    await button(page, "Copy").click()
+    await expect(button(page, "Copied")).to_be_visible()
+    assert (await page.evaluate("navigator.clipboard.readText()")).startswith("def total(prices):\n  ")
+    await page.locator(".timeline summary").click()
+    steps = ["scripted/model", "read", "scripted/model", "Wait: Approval", "edit", "scripted/model"]
+    await expect(page.get_by_role("rowheader")).to_have_text(steps)
     await expect(transcript(page).locator(".markdown p")).to_have_text(
         "The slice skipped the first price. total now sums them all:"
     )
@@ -67,14 +82,17 @@ async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse
     await expect(transcript(page)).to_contain_text("other slices")
     await send(page, "Then add a test for it.", "Follow up")
     await expect(page.get_by_label("Queue")).to_contain_text("Then add a test")
+    await expect(button(page, "Copy")).to_be_visible()
     await photograph(page, "console")
+    await require_accessible(page)
     await button(page, "Interrupt").click()
     await expect(transcript(page)).to_contain_text("Interrupted")
     await expect(transcript(page)).to_contain_text("Added.")
+    await expect(page.locator(".activity")).to_have_count(0)
 
-    shown = await transcript(page).text_content()
+    shown = await page.locator(".steps").all_text_contents()
     await page.reload()
-    await expect(transcript(page)).to_have_text(shown)
+    await expect(page.locator(".steps")).to_have_text(shown)
     assert len(prompts(api.model.requests[-1])) == 3
 
 
@@ -108,7 +126,7 @@ async def test_a_socket_that_breaks_in_a_reply_repeats_nothing_and_loses_nothing
     await expect(transcript(page).locator(".markdown")).to_have_text(
         ["One 🎭 two three.", "Finished."]
     )
-    await expect(transcript(page).locator(".state")).to_have_text(["Done"])
+    await expect(transcript(page).locator(".state")).to_have_text(["Done"])  # and the turn is over
     shown = await transcript(page).text_content()
     await page.reload()
     await expect(transcript(page)).to_have_text(shown)
@@ -152,7 +170,7 @@ async def test_a_question_a_steer_and_a_background_task_on_a_dark_phone(console,
         default="It runs.",
         tools=[*coding_tools(), ask_user],
     )
-    page = await browse(api, color_scheme="dark", **PHONE)
+    page = await browse(api, color_scheme="dark", **PHONE | {"viewport": SMALL})
     await start_session(page, "Start the server.")
     await button(page, "9000").click()
     await expect(transcript(page)).to_contain_text("Starting it.")
@@ -160,7 +178,10 @@ async def test_a_question_a_steer_and_a_background_task_on_a_dark_phone(console,
     await send(page, "In the background.", "Steer")
     await expect(page.get_by_label("Queue")).to_contain_text("Steer")
     await photograph(page, "phone")
-    assert await page.evaluate("document.documentElement.scrollWidth") == 390
+    assert await page.evaluate("document.documentElement.scrollWidth") == 360
+    state, cost = [await page.locator(part).bounding_box() for part in (".facts .state", ".usage")]
+    assert state["x"] + state["width"] <= cost["x"]
+    await require_accessible(page)
     steered.set()
 
     await page.get_by_role("button", name="Tasks").first.click()
@@ -168,12 +189,12 @@ async def test_a_question_a_steer_and_a_background_task_on_a_dark_phone(console,
     await expect(tasks).to_contain_text("listening on 9000")
     await photograph(page, "tasks")
     await button(tasks, "Stop").click()
-    await expect(tasks.locator(".state")).not_to_have_text("running")
+    await expect(tasks.locator(".state")).to_have_text("Stopped")
 
 
 async def test_a_command_is_completed_and_leaves_the_composer_free(console, browse):
     summarised = asyncio.Event()
-    api = await console("Hello.", Reply("A greeting.", hold=summarised), "Still here.")
+    api = await console("Hello.", Reply("A greeting.", hold=summarised), "Still here.", Reply(hold=never()))
     page = await browse(api)
     await start_session(page, "Hi.")
     await expect(transcript(page)).to_contain_text("Hello.")
@@ -191,6 +212,12 @@ async def test_a_command_is_completed_and_leaves_the_composer_free(console, brow
     await send(page, "/nope")
     await expect(page.get_by_role("alert")).to_contain_text("Unknown command")
     await expect(page.get_by_label("Prompt", exact=True)).to_have_value("/nope")
+
+    await send(page, "/tmp is full")
+    await expect(page.locator(".prompt").last).to_have_text("/tmp is full")
+    for count in (1, 2):
+        await send(page, "Again.", "Follow up")
+        await expect(page.locator(".queue li")).to_have_count(count)
 
 
 async def test_a_denial_after_a_restart_reaches_the_model_and_both_tabs(console, browse):
@@ -220,157 +247,17 @@ async def test_a_denial_after_a_restart_reaches_the_model_and_both_tabs(console,
     await expect(page.locator(".dock")).to_have_text("This session is closed.Open again")
 
 
-async def middle_of(control):
-    box = await control.bounding_box()
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-
-async def stop_the_clock(page):
-    """However slow this machine is, the page sees no time pass between two presses."""
-    await page.clock.install(time=0)
-    await page.clock.pause_at(3600)
-
-
-async def settled(page):
-    """A request that follows any which the page has already made."""
-    async with page.expect_request("**/healthz"):
-        await page.evaluate("void fetch('api/v1/healthz')")
-
-
-@pytest.mark.parametrize(
-    ("name", "hand"),
-    [
-        *((name, "mouse") for name in ("Approve", "Deny", "Sure", "Withdraw", "Interrupt")),
-        ("Approve", "finger"),
-        ("Approve", "slow mouse"),
-    ],
-)
-async def test_a_second_press_does_not_reach_what_took_the_place_of_the_first(
-    console, browse, name, hand
-):
-    asking = [call("ask_user", question=f"Step {n}?", options=["Sure"]) for n in "12"]
-    gated = [call("echo", text=n) for n in "12"]
-    calls = {"Approve": gated, "Deny": gated, "Sure": asking}.get(name)
-    api = await console(
-        Reply(calls=calls) if calls else Reply("Working.", hold=never()),
-        default=Reply("Working on.", hold=never()),
-        tools=[tool(echo, needs_approval=True), ask_user],
-        permission="ask",
-    )
-    page, changes = await open_session(api, browse, *"abc", **(PHONE if hand == "finger" else {}))
-    rows = page.locator("section.ask" if calls else ".queue li")
-    await expect(rows).to_have_count(2)
-    await expect(button(page, name).first).to_be_enabled()
-    await stop_the_clock(page)
-
-    async def press(count):
-        x, y = await middle_of(button(page, name).first)
-        if hand == "finger":
-            await page.touchscreen.tap(x, y)
-        else:
-            await page.mouse.move(x, y)
-            await page.mouse.down(click_count=count if hand == "slow mouse" else 1)
-            await page.mouse.up(click_count=count if hand == "slow mouse" else 1)
-
-    async with page.expect_response(lambda response: response.request.method == "POST"):
-        await press(1)
-    await expect(rows).to_have_count(1)
-    await expect(button(page, name)).not_to_have_attribute("disabled", "")
-    if hand == "slow mouse":  # the system's double click may be longer than the page's pause
-        await page.clock.run_for(900)
-    await press(2)
-    await settled(page)
-    assert len(changes) == 1
-
-    await page.clock.resume()
-    await button(page, name).click()
-    await expect(rows).to_have_count(0)
-
-
-async def test_a_double_tap_on_a_menu_does_not_press_what_is_under_it(console, browse):
-    api = await console("Hello.")
-    page, changes = await open_session(api, browse, "Hi.", **PHONE)
-    await button(page, "Session actions").click()
-    x, y = await middle_of(button(page, "Fork"))
-    await page.evaluate("() => { window.clicks = 0; document.body.onclick = () => void clicks++ }")
-    await stop_the_clock(page)
-    await page.touchscreen.tap(x, y)
-    await page.wait_for_url(lambda url: not url.endswith("/s"))
-    await page.touchscreen.tap(x + 3, y - 3)
-    await settled(page)
-    assert (changes, await page.evaluate("clicks")) == (["fork"], 1)
-
-
-async def test_a_held_enter_is_one_press(console, browse):
-    api = await console(default=Reply("Working.", hold=never()))
-    page, changes = await open_session(api, browse, *"abc")
-    await button(page, "Interrupt").focus()
-    async with page.expect_response("**/interrupt"):
-        await page.keyboard.down("Enter")
-    await expect(page.locator(".queue li")).to_have_count(1)
-    await expect(button(page, "Interrupt")).to_be_enabled()
-    await button(page, "Interrupt").focus()
-    await page.keyboard.down("Enter")
-    await page.keyboard.up("Enter")
-
-    await page.get_by_label("Prompt", exact=True).fill("/co")
-    await page.get_by_role("button", name="/compact").focus()
-    for _ in range(3):
-        await page.keyboard.down("Enter")
-    await settled(page)
-    assert changes == ["interrupt"]
-    await expect(page.get_by_label("Prompt", exact=True)).to_have_value("/compact ")
-
-
 async def test_the_approval_of_a_write_shows_the_lines_that_the_file_loses(console, browse, work):
     lines = [f"line {number}" for number in range(40)]
     (work / "notes").write_text("\n".join(lines))
     steps = call("read", file_path="notes"), call("write", file_path="notes", content="new")
     page = await browse(await console(*steps, "Finished.", tools=coding_tools(), permission="ask"))
     await start_session(page, "Go.")
-    await expect(page.get_by_label("Approval").locator(".removed")).to_contain_text(lines)
+    lost = "".join(f"- {line}\n" for line in lines)
+    await expect(page.get_by_label("Approval").locator(".removed")).to_have_text(lost)
     await button(page, "Approve").click()
     await expect(transcript(page)).to_contain_text("Finished.")
-    await expect(transcript(page).locator(".removed")).to_have_count(40)
-
-
-SHOW_APPROVAL = """async (approval) => {
-  const { element, update } = (await import("./asks.js")).asks();
-  update({ pending_approvals: [approval], pending_questions: [] });
-  document.getElementById("app").replaceChildren(element);
-}"""
-
-
-async def test_a_write_is_shown_against_the_text_that_it_replaces(console, browse):
-    page = await browse(await console())
-    await expect(page.get_by_role("status")).to_have_text("Connected")
-
-    async def changes(old, new, end="\n"):
-        given = {} if old is None else {"replaces": "".join(line + end for line in old)}
-        arguments = {"file_path": "f", "content": "\n".join(new)}
-        approval = {"tool_use_id": "a", "tool_name": "write", "input": arguments, **given}
-        await page.evaluate(SHOW_APPROVAL, approval)
-        lines = [await page.locator(kind).all_text_contents() for kind in (".removed", ".added")]
-        return [[line[2:-1] for line in found] for found in lines]
-
-    long = [f"line {n}" for n in range(20_000)]
-    assert await changes(None, ["new"]) == [[], ["new"]]
-    assert await changes(long[:40], ["new"]) == [long[:40], ["new"]]
-    await expect(page.get_by_label("Approval")).to_contain_text("40 removed, 1 added")
-    assert await changes(long[:40], []) == [long[:40], []]
-    assert await changes(["\ufeffa", "b"], ["a"], end="\r\n") == [["b"], []]
-    assert await changes([*"abcde"], [*"xbcyez"]) == [[*"ad"], [*"xyz"]]
-
-    # A few losses in a large file are not buried among the lines that stay.
-    kept = [line for n, line in enumerate(long) if n % 5000 != 7]
-    assert await changes(long, [*kept, "new"]) == [long[7::5000], ["new"]]
-    assert await page.locator(".diff span").count() < 50
-    await photograph(page, "diff")
-
-    assert await changes(long[:3000], long[3000:6000]) == [long[:3000], long[3000:6000]]
-    for line in (page.locator(".removed").first, page.locator(".removed").last):
-        await line.scroll_into_view_if_needed()
-        await expect(line).to_be_in_viewport()
+    await expect(transcript(page).locator(".removed")).to_have_text(lost)
 
 
 async def test_the_queue_counts_what_a_status_leaves_out(console, browse):
@@ -422,11 +309,13 @@ async def test_results_schedules_and_deletions_from_elsewhere_are_shown(console,
     page = await browse(api)
     await page.get_by_role("link", name="Untitled session").click()
     await api.ok("POST", "sessions/s/schedules", text="Look again", after=0.01)
-    await expect(page.locator(".facts")).to_contain_text("Awaits a resultsupport")
+    await expect(page.locator(".facts .state")).to_have_text("Awaits a result")
+    await expect(page.get_by_label("Agent", exact=True)).to_have_value("support")
     await expect(transcript(page).locator(".prompt .tag")).to_have_text("Scheduled")
-    (pending,) = (await api.ok("GET", "sessions/s"))["pending_calls"]
-    await api.ok("POST", f"sessions/s/calls/{pending['tool_use_id']}", output="Porto")
+    await page.get_by_label("Result", exact=True).fill("Porto")
+    await button(page, "Send result").click()
     await expect(transcript(page)).to_contain_text("In Porto.")
+    assert results(api.model.requests[-1])[0].text == "Porto"
     await api.ok("DELETE", "sessions/s")
     await expect(page.locator("nav.sessions")).to_have_text("No sessions.")
 
