@@ -391,11 +391,17 @@ class SessionState:
             case requests.GetStatus():
                 return self.status()
             case requests.ListTasks(active_only=active_only):
-                tasks = *self.tasks.values(), *(child.task for child in self.subagents.values())
+                commands = map(self._as_it_stands, self.tasks.values())
+                tasks = *commands, *(child.task for child in self.subagents.values())
                 return [task for task in tasks if task.status == "running" or not active_only]
             case requests.ListSchedules():
                 return self.schedules.listed()
         raise NotImplementedError(type(request).__name__)
+
+    def _as_it_stands(self, task: BackgroundTask) -> BackgroundTask:
+        """A command does not outlive its host, though only the next load logs that."""
+        is_lost = task.status == "running" and not self.is_hosted
+        return evolve(task, status="lost") if is_lost else task
 
     def status(self) -> Status:
         return self._status(None)

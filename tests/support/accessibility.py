@@ -22,4 +22,5 @@ async def require_accessible(page):
     if not AXE.exists():
         missing("axe-core")
     await page.evaluate(f"() => {{ if (!window.axe) {{ {AXE.read_text()} }} }}")
-    assert await page.evaluate(CHECK) == []
+    found = await page.evaluate(CHECK)
+    assert not found, found

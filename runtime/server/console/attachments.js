@@ -35,7 +35,7 @@ export function attachmentPicker() {
         toast(`${file.name} is ${file.size ? "too large to attach" : "empty"}.`);
         continue;
       }
-      const picture = isPicture(file) && h("img", { alt: "" });
+      const picture = isPicture(file) && h("img", { alt: "", onerror: () => picture.replaceWith(glyph("file")) });
       const remove = () => {
         show(chosen.filter((other) => other !== entry));
         open.focus();

@@ -67,7 +67,11 @@ export function markdown() {
 
 /** A unified diff, as `rewind/preview` gives it. */
 export function patch(text) {
-  const kindOf = (line) => (/^(\+\+\+ |--- |@@|diff )/.test(line) ? "hunk" : ({ "+": "added", "-": "removed" }[line[0]] ?? "same"));
+  let isInHunk = false;
+  function kindOf(line) {
+    if (/^(@@|diff )/.test(line)) isInHunk = line[0] === "@";
+    return (isInHunk && { "+": "added", "-": "removed", " ": "same" }[line[0]]) || "hunk";
+  }
   const lines = text.replace(/\n$/, "").split("\n");
   return h("pre.diff", { tabindex: 0 }, h("code", lines.map((line) => h("span", { class: kindOf(line) }, `${line}\n`))));
 }

@@ -9,7 +9,10 @@ import { dialog, glyph, mark, sessionLink } from "./widgets.js";
 
 export function panel(id, api, signal) {
   const badge = h("span.tag", { hidden: true });
-  const background = tasks(api, signal, (running) => Object.assign(badge, { hidden: !running, textContent: running }));
+  const background = tasks(api, signal, (running) => {
+    Object.assign(badge, { hidden: !running, textContent: running });
+    toggle.ariaLabel = running ? `${label}: ${running} running` : label;
+  });
   const label = "Tasks, subagents and schedules";
   const toggle = h("button.bare", { "aria-label": label, title: label, "aria-expanded": "false", onclick: flip }, glyph("panel"), badge);
   const children = h("ul.rows", { "data-empty": "It has started none." });

@@ -10,7 +10,8 @@ const list = (title, lines) => lines.length > 0 && h("div", h("b", title), h("ul
 /** `point` is a turn, or for an undo, a rewind. */
 export async function askToRewind(api, point, isUndo) {
   const preview = await api("POST", "rewind/preview", { turn_id: point }).catch((error) => ({ error }));
-  if (preview.error && preview.error.code !== "rewind.files_unavailable") return toast(preview.error.message);
+  const isAboutFiles = ["rewind.files_unavailable", "auth.forbidden"].includes(preview.error?.code);
+  if (preview.error && !isAboutFiles) return toast(preview.error.message);
   const { error, restored = [], conflicts = [], not_undone = [], diff } = preview;
   const files = h("input", { type: "checkbox", checked: restored.length > 0 });
   const rewind_id = newId(); // so that a second try rewinds once

@@ -54,7 +54,8 @@ export function sessionPage(id, { socket, models, sessions, signal }) {
     updates++;
     name = status.name;
     showTitle();
-    const [kind, label] = activity(status);
+    const doing = activity(status);
+    const [kind, label] = doing[0] === "idle" && status.state === "running" ? ["running", "Working"] : doing; // its subagents are
     mark(state, [kind, label]);
     jumpLabel.textContent = kind === "waiting" ? label : "Latest";
     jump.classList.toggle("primary", kind === "waiting");

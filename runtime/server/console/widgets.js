@@ -35,7 +35,7 @@ export function dialog(title, body, label, run) {
       problem.textContent = error.message;
     }
   });
-  const form = h("form", { onsubmit }, h("h2", title), body, problem, h("div.actions", cancel, run && h("button.primary", label)));
+  const form = h("form", { onsubmit, oninput: () => (problem.textContent = "") }, h("h2", title), body, problem, h("div.actions", cancel, run && h("button.primary", label)));
   const element = h("dialog.sheet", { "aria-label": title, onclose: () => element.remove() }, form);
   document.querySelector("main").append(element); // so that it goes with the page
   element.showModal();
@@ -71,7 +71,10 @@ export function picker(label, choose) {
 
   function offer(names) {
     const known = new Set([...select.options].map((option) => option.value));
-    for (const name of names) if (!known.has(name)) select.append(h("option", { value: name, disabled: !name }, name || `No ${label.toLowerCase()}`));
+    for (const name of names.filter((name) => !known.has(name))) {
+      if (name) select.append(h("option", name));
+      else select.prepend(h("option", { value: "", disabled: true }, `No ${label.toLowerCase()}`));
+    }
     select.value = current;
   }
 

@@ -6,6 +6,7 @@ one. Hence only common languages are highlighted, in pieces of bounded size, for
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator
 from functools import cache
@@ -18,7 +19,7 @@ from pygments.token import Token  # type: ignore[import-untyped, unused-ignore]
 from callboard.server.rendering.nodes import Node, element, span
 
 MAX_CHARS = 30_000
-MAX_LINE = 400
+_TOO_WIDE = re.compile(r"^.{400}|(?<!\s)\s{120}", re.MULTILINE)  # C's lexer is slow on such a gap
 PIECE = 3_000  # characters that a lexer sees at once
 
 _LEXERS = {
@@ -53,7 +54,7 @@ def code_block(text: str, language: str, deadline: float) -> Node:
     """Highlighting stops once this thread has used the processor time `deadline`."""
     name = _LEXERS.get(language.lower())
     parts: list[Node] = [text]
-    if name and len(text) <= MAX_CHARS and max(map(len, text.split("\n"))) <= MAX_LINE:
+    if name and len(text) <= MAX_CHARS and not _TOO_WIDE.search(text):
         runs = groupby(_tokens(_lexer(name), text, deadline), key=lambda token: token[0])
         joined = ((kind, "".join(piece for _, piece in run)) for kind, run in runs)
         parts = [span(kind, piece) if kind else piece for kind, piece in joined]

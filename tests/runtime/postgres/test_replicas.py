@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from callboard import Limits, ask_user, coding_tools, tool
+from callboard import Limits, ToolContext, ask_user, coding_tools, tool
 from callboard.postgres.mail import Mail
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import echo, fails, never, payloads, picture, prompts, results, types, until
@@ -47,6 +47,21 @@ async def test_a_subscriber_who_joins_late_gets_the_text_so_far(replica):
     async with (await (await replica()).resume_session("s")).subscribe(after=0) as events:
         delta = (await until(events, "text.delta"))[-1].payload
     assert (delta.text, delta.snapshot) == ("So far", True)
+
+
+async def test_a_subscriber_who_joins_late_gets_a_calls_output_so_far(pair):
+    async def build(context: ToolContext) -> str:
+        """Build it."""
+        context.progress("So far")
+        await never().wait()
+
+    owned, other, _ = await pair(call("build"), tools=[build])
+    async with owned.stream("go") as turn:
+        await until(turn, "tool.delta")
+    for _ in range(2):  # the first is sent by the owner, and the second by the replica itself
+        async with other.subscribe() as events:
+            delta = (await until(events, "tool.delta"))[-1].payload
+        assert (delta.text, delta.snapshot) == ("So far", True)
 
 
 async def test_a_replica_with_nobody_listening_is_sent_no_events(pair, monkeypatch):

@@ -97,6 +97,10 @@ async def test_a_tenants_websocket_and_watch_reach_only_its_own(tenants):
         await ws.ask("watch", types=["status.update", "prompt.queued"])
         for kind, fields in (
             ("subscribe", {}),
+            ("turns", {}),
+            ("origin", {}),
+            ("attachment", {"seq": 1, "attachment_id": "x"}),
+            ("diff", {"tool_use_id": "x"}),
             ("prompt", {"text": "x"}),
             ("interrupt", {}),
         ):

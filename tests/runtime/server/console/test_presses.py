@@ -1,24 +1,15 @@
 """One press does one press's worth."""
 
-import asyncio
-import json
-from urllib.parse import urlsplit
-
 import pytest
 from playwright.async_api import expect
 
-from callboard import Agent, ToolError, Usage, ask_user, coding_tools, external_tool, tool
-from callboard.model import ModelError, TextDelta
+from callboard import ask_user, tool
 from callboard.testing import Reply, call
-from tests.support import cut_log_after, echo, log_of, never, prompts, results
+from tests.support import echo, never
 from tests.support.console import (
     PHONE,
     button,
     open_session,
-    photograph,
-    send,
-    start_session,
-    transcript,
 )
 
 pytestmark = pytest.mark.slow
@@ -124,5 +115,3 @@ async def test_a_held_enter_is_one_press(console, browse):
     await settled(page)
     assert changes == ["interrupt"]
     await expect(page.get_by_label("Prompt", exact=True)).to_have_value("/compact ")
-
-

@@ -70,7 +70,9 @@ async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse
     await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     await button(page, "Copy").click()
     await expect(button(page, "Copied")).to_be_visible()
-    assert (await page.evaluate("navigator.clipboard.readText()")).startswith("def total(prices):\n  ")
+    assert (await page.evaluate("navigator.clipboard.readText()")).startswith(
+        "def total(prices):\n  "
+    )
     await page.locator(".timeline summary").click()
     steps = ["scripted/model", "read", "scripted/model", "Wait: Approval", "edit", "scripted/model"]
     await expect(page.get_by_role("rowheader")).to_have_text(steps)
@@ -126,7 +128,7 @@ async def test_a_socket_that_breaks_in_a_reply_repeats_nothing_and_loses_nothing
     await expect(transcript(page).locator(".markdown")).to_have_text(
         ["One 🎭 two three.", "Finished."]
     )
-    await expect(transcript(page).locator(".state")).to_have_text(["Done"])  # and the turn is over
+    await expect(transcript(page).locator(".state")).to_have_text(["Done"])
     shown = await transcript(page).text_content()
     await page.reload()
     await expect(transcript(page)).to_have_text(shown)
@@ -194,7 +196,9 @@ async def test_a_question_a_steer_and_a_background_task_on_a_dark_phone(console,
 
 async def test_a_command_is_completed_and_leaves_the_composer_free(console, browse):
     summarised = asyncio.Event()
-    api = await console("Hello.", Reply("A greeting.", hold=summarised), "Still here.", Reply(hold=never()))
+    api = await console(
+        "Hello.", Reply("A greeting.", hold=summarised), "Still here.", Reply(hold=never())
+    )
     page = await browse(api)
     await start_session(page, "Hi.")
     await expect(transcript(page)).to_contain_text("Hello.")

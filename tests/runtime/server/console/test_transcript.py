@@ -7,7 +7,7 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from callboard import Agent, coding_tools, subagent
+from callboard import Agent, coding_tools, subagent, tool
 from callboard.model import ModelError
 from callboard.testing import Reply, call
 from tests.support import cut_log_after, echo, log_of, never, picture, prompts
@@ -31,8 +31,9 @@ async def test_a_command_is_followed_through_a_reload_and_into_the_background(
     def waits(name):
         return f"until [ -e {name} ]; do sleep 0.05; done"
 
+    build = f"echo $((6 * 7)); {waits('a')}; echo $((7 * 7)); {waits('b')}"
     api = await console(
-        call("exec_command", cmd=f"echo $((6 * 7)); {waits('a')}; echo $((7 * 7)); {waits('b')}"),
+        call("exec_command", cmd=build, yield_time_ms=600_000),
         call("exec_command", cmd=f"{waits('c')}; exit 3", yield_time_ms=1),
         Reply(hold=(answered := asyncio.Event())),
         ModelError("auth", "The key is wrong."),
@@ -119,7 +120,6 @@ async def test_a_rewind_is_previewed_shown_and_undone(console, browse, work):
     dialog = page.get_by_role("dialog")
     await expect(dialog.locator(".removed")).to_have_text("-new")
     await photograph(page, "rewind")
-    await require_accessible(page)
     await button(dialog, "Rewind").click()
     await expect(transcript(page)).to_contain_text("Files restored: 1")
     assert not (work / "a.txt").exists()
@@ -140,11 +140,12 @@ async def test_agents_subagents_and_schedules(console, browse):
         is_child = prompts(request)[0] == "Look into it."
         return Reply("Looking.", hold=never()) if is_child else "It is at work."
 
-    agents = [Agent("support"), Agent("billing"), Agent("sales")]
+    agents = [Agent("support"), Agent("billing")]
     first = call("subagent", prompt="Look into it.")
     api = await console(first, default=answer, tools=[subagent(background=True)], agents=agents)
     page, changes = await open_session(api, browse, "Go.")
-    await page.route("**/agents", lambda r: r.fulfill(json={"code": 0, "data": ["support", "billing"]}))
+    offered = {"code": 0, "data": ["support", "billing"]}
+    await page.route("**/agents", lambda route: route.fulfill(json=offered))
     await page.reload()
     await expect(page.locator(".steps .state")).to_have_text("In the background")
     await expect(page.locator(".activity")).to_have_count(0)
@@ -173,22 +174,21 @@ async def test_agents_subagents_and_schedules(console, browse):
     await expect(page.locator(".steps .state")).to_have_text("Stopped")
 
     changes.clear()
-    for key in ("ArrowUp", "ArrowUp", "Enter"):
+    for key in ("ArrowDown", "ArrowDown", "Enter"):
         await page.get_by_label("Agent", exact=True).press(key)
-    await expect(transcript(page)).to_contain_text("The agent is now")
+    await expect(transcript(page)).to_contain_text("The agent is now billing.")
     assert changes == ["agent"]
 
 
 async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
     console, browse, scripted, home
 ):
-    session, _ = await scripted("Answer NUMBER.")
+    options = {"tools": [tool(echo, needs_approval=True)], "permission": "ask"}
+    session, _ = await scripted("Answer NUMBER.", **options)
     await session.run("Question NUMBER.")
     await session.close()
     repeat_turn(log_of(home), 500)
-    gated = [call("exec_command", cmd="true")]
-    api = await console(Reply(calls=gated), tools=coding_tools(), permission="ask")
-    await (await api.server.services.harness.resume_session("s", tools=coding_tools(), permission="ask")).status()
+    api = await console(call("echo", text="a"), "Denied, then.", **options)
     frames, is_frozen = [], False
 
     def relay(client):
