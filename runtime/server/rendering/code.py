@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import groupby
 
-from pygments.lexer import Lexer  # type: ignore[import-untyped, unused-ignore]
-from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped, unused-ignore]
-from pygments.token import Token  # type: ignore[import-untyped, unused-ignore]
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Token, is_token_subtype
 
 from callboard.server.rendering.nodes import Node, element, span
 
@@ -70,7 +70,8 @@ def _tokens(lexer: Lexer, text: str, deadline: float) -> Iterator[tuple[str, str
             piece = piece[: end - done]
             if not text.startswith(piece, done) or time.thread_time() > deadline:
                 break
-            yield next((kind for parent, kind in _KINDS.items() if token in parent), ""), piece
+            kinds = (kind for parent, kind in _KINDS.items() if is_token_subtype(token, parent))
+            yield next(kinds, ""), piece
             done += len(piece)
         yield "", text[done:end]
         done = end
