@@ -40,12 +40,8 @@ class ModelRequests:
     def use(self, choice: Choice | None, is_own: bool) -> None:
         self.route = Route(choice) if choice else None
         self._state.transcript.cache = {}
-        if (
-            self.route
-            and choice
-            and (name_of(choice), is_own) != (self._state.model, self._state.own_model)
-        ):
-            name, window = name_of(choice), self.route.first.info.context_window
+        if choice and (name_of(choice), is_own) != (self._state.model, self._state.own_model):
+            name, window = name_of(choice), Route(choice).first.info.context_window
             self._record(events.SessionModel(model=name, own_model=is_own, context_window=window))
 
     def make(

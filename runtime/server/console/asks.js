@@ -1,7 +1,7 @@
 // What waits for the user: approvals, questions, external calls, and work that has come to a halt.
 // The cards need only a session's id, so any page can show them.
 
-import { newId, sessionApi } from "./api.js";
+import { sessionApi } from "./api.js";
 import { callInput, changesFile } from "./calls.js";
 import { action, fill, h, hasLostFocus, keyed } from "./dom.js";
 import { settle } from "./presses.js";
@@ -76,7 +76,7 @@ function haltCard(sessionId, { why, state }) {
   const line = (text, way) => card("Halted", h("div.actions", h("span", text), way));
   if (state === "quarantined") return line(why ?? "This session is quarantined.", button("Release", "release"));
   if (why) return line(why);
-  if (state === "failed") return line("The last turn failed.", button("Retry", "retry", { prompt_id: newId() }));
+  if (state === "failed") return line("The last turn failed.", button("Retry", "retry"));
   return line("This session has work that no host is on.", button("Continue", "resume", { continue_turn: true }));
 }
 

@@ -31,7 +31,7 @@ export function sessionPage(id, { socket, models, sessions, signal }) {
   const agent = picker("Agent", (name) => api("PUT", "agent", { agent: name }));
   const input = composer(id, api, model.element, toEnd, scroller);
   const dock = h("div.dock.column", jump, input.element);
-  const [title, state, usage] = [h("h1.title"), h("span.state"), h("div.usage")];
+  const [title, state, usage] = [h("h1.title"), h("span.state.stored", "Loading"), h("div.usage")];
   const [folder, parent] = [h("span.title.folder"), h("span.parent")];
   let [name, preview, updates, hasAgents] = [null, "", 0, false];
 

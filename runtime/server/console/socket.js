@@ -5,7 +5,7 @@ import { BASE, request, token } from "./api.js";
 const LONGEST_WAIT = 5000;
 const PING = 1000; // milliseconds between checks
 const SUSPECT = 3; // checks with no word from the server, after which the user is told
-const DEAD = 20; // and after which the socket is replaced
+const DEAD = 40; // and after which the socket is replaced
 
 export class Socket {
   #socket;

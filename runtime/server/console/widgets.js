@@ -35,7 +35,7 @@ export function dialog(title, body, label, run) {
       problem.textContent = error.message;
     }
   });
-  const form = h("form", { onsubmit, oninput: () => (problem.textContent = "") }, h("h2", title), body, problem, h("div.actions", cancel, run && h("button.primary", label)));
+  const form = h("form", { onsubmit, oninput: () => (problem.textContent = "") }, h("h2", title), body, problem, h("div.actions", cancel, run && h(label === "Delete" ? "button.danger" : "button.primary", label)));
   const element = h("dialog.sheet", { "aria-label": title, onclose: () => element.remove() }, form);
   document.querySelector("main").append(element); // so that it goes with the page
   element.showModal();

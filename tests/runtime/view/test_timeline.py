@@ -25,8 +25,8 @@ def test_a_turn_is_split_into_what_took_its_time():
     child = events.SubagentStarted(tool_use_id="c", session_id="sub")
     given = {
         10: START, 12: RETRY, 14: CALL, 15: reply, 16: asks("c"), 20: resolved("c", True), 21: RUNS,
-        22: child, 23: events.SubagentSpent(session_id="sub", cost=2), 30: cancelled("resume-recovery"),
-        33: reply, 34: events.TurnEnded(outcome="done", cost=3),
+        22: child, 23: events.SubagentSpent(session_id="sub", cost=2),
+        30: cancelled("resume-recovery"), 33: reply, 34: events.TurnEnded(outcome="done", cost=3),
     }  # fmt: skip
     timed = (evolve(e, ts=ts) for e, ts in zip(numbered(given.values()), given, strict=True))
     spans = {span.id: span for span in fold(timed, Timeline())}.values()

@@ -10,7 +10,7 @@ from callboard import Agent, ToolError, Usage, ask_user, coding_tools, external_
 from callboard.messages.conversation import Price
 from callboard.model import ModelError, TextDelta
 from callboard.testing import Reply, call
-from tests.support import cut_log_after, echo, log_of, never, prompts, results
+from tests.support import echo, never, prompts, results
 from tests.support.accessibility import require_accessible
 from tests.support.console import (
     PHONE,
@@ -197,12 +197,19 @@ async def test_a_question_a_steer_and_a_background_task_on_a_dark_phone(console,
 async def test_a_command_is_completed_and_leaves_the_composer_free(console, browse):
     summarised = asyncio.Event()
     api = await console(
-        "Hello.", Reply("A greeting.", hold=summarised), "Still here.", Reply(hold=never())
+        "Hello.",
+        ModelError("auth", "No key for that."),
+        Reply("A greeting.", hold=summarised),
+        "Still here.",
+        Reply(hold=never()),
     )
     page = await browse(api)
     await start_session(page, "Hi.")
     await expect(transcript(page)).to_contain_text("Hello.")
 
+    await send(page, "/compact")
+    await expect(transcript(page).locator(".error")).to_contain_text("No key for that.")
+    await expect(page.get_by_label("Prompt", exact=True)).to_have_value("/compact")
     await page.get_by_label("Prompt", exact=True).fill("/co")
     await page.get_by_role("button", name="/compact").click()
     await expect(page.get_by_label("Prompt", exact=True)).to_have_value("/compact ")
@@ -286,24 +293,6 @@ async def test_the_queue_counts_what_a_status_leaves_out(console, browse):
     await expect(button(page, "Withdraw")).to_have_count(16)
     await api.ok("DELETE", "sessions/s/queue")
     await expect(page.locator(".queue li")).to_have_count(0)
-
-
-async def test_an_unfinished_session_is_only_read_until_it_is_continued(
-    console, browse, scripted, home
-):
-    session, _ = await scripted("Lost.")
-    await session.run("Where is it?")
-    await session.close()
-    cut_log_after(log_of(home), "message.append")
-    before = log_of(home).read_bytes()
-    api = await console("In Porto.")
-    page = await browse(api)
-    await page.get_by_role("link", name="Where is it?").click()
-    await expect(page.locator(".facts .state")).to_have_text("Unfinished")
-    assert log_of(home).read_bytes() == before
-    await button(page, "Continue").click()
-    await expect(transcript(page)).to_contain_text("In Porto.")
-    await expect(page.get_by_label("Halted")).to_have_count(0)
 
 
 async def test_results_schedules_and_deletions_from_elsewhere_are_shown(console, browse):

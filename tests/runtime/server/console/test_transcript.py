@@ -67,17 +67,23 @@ async def test_a_command_is_followed_through_a_reload_and_into_the_background(
     await expect(transcript(page)).to_contain_text("Back again.")
 
 
-async def test_a_call_that_a_crash_cut_is_not_shown_as_running(console, browse, scripted, home):
+async def test_a_turn_that_a_crash_cut_says_so_and_is_only_read_until_it_is_continued(
+    console, browse, scripted, home
+):
     session, _ = await scripted(call("echo", text="a"), "Lost.", tools=[echo])
     await session.run("Go.")
     await session.close()
     cut_log_after(log_of(home), "tool.started")
+    before = log_of(home).read_bytes()
     page = await browse(await console("Found.", tools=[echo]))
     await page.get_by_role("link", name="Go.").click()
     await expect(page.locator(".steps .state")).to_have_text("Cut off")
+    await expect(page.locator(".facts .state")).to_have_text("Unfinished")
+    assert log_of(home).read_bytes() == before
     await button(page, "Continue").click()
     await expect(transcript(page)).to_contain_text("Found.")
     await expect(page.locator(".steps .state")).to_have_text("Cut by a crash")
+    await expect(page.get_by_label("Halted")).to_have_count(0)
 
 
 async def test_attachments_by_button_paste_and_drop(console, browse):
