@@ -1,19 +1,22 @@
 // What waits for the user: approvals, questions, external calls, and work that has come to a halt.
-// The cards need only a session's id, so any page can show them.
+// The cards need only a session's `api`, so any page can show them.
 
-import { sessionApi } from "./api.js";
 import { callInput, changesFile } from "./calls.js";
 import { action, fill, h, hasLostFocus, keyed } from "./dom.js";
 import { settle } from "./presses.js";
 
 const until = (deadline) => deadline && h("span.muted", `until ${new Date(deadline * 1000).toLocaleTimeString()}`);
 const card = (label, ...children) => h("section.ask", { "aria-label": label, tabindex: -1 }, children);
-const post = (sessionId, route, key, fields) => sessionApi(sessionId)("POST", `${route}/${encodeURIComponent(key)}`, fields);
+const post = (api, route, key, fields) => api("POST", `${route}/${encodeURIComponent(key)}`, fields);
 
-export function approvalCard(sessionId, { tool_use_id, tool_name, input, deadline, reason, replaces, suggested_rules = [] }, socket) {
+/** Returns `readDiff(tool_use_id)`, for an approval's card. */
+export const diffReader = (socket, session_id) => (tool_use_id) => socket.read({ type: "diff", session_id, tool_use_id });
+
+/** With no `readDiff`, or if that fails, a change to a file is shown as its two whole texts. */
+export function approvalCard(api, { tool_use_id, tool_name, input, deadline, reason, replaces, suggested_rules = [] }, readDiff) {
   const feedback = h("input", { placeholder: "Why deny?", "aria-label": "Reason to deny", oninput: enable });
   const resolve = (approved, always = false) =>
-    action(() => post(sessionId, "approvals", tool_use_id, { approved, always, feedback: feedback.value || null }));
+    action(() => post(api, "approvals", tool_use_id, { approved, always, feedback: feedback.value || null }));
   const approve = h("button.primary", { type: "button", onclick: resolve(true) }, "Approve");
   const forGood = suggested_rules.length > 0 && h("button", { type: "button", onclick: resolve(true, true) }, "Always");
   const body = h("div.body");
@@ -32,11 +35,8 @@ export function approvalCard(sessionId, { tool_use_id, tool_name, input, deadlin
   }
 
   enable();
-  if (!changesFile(tool_name, input)) show(null);
-  else {
-    const diff = socket.read({ type: "diff", session_id: sessionId, tool_use_id });
-    diff.then((nodes) => show(nodes.length ? nodes : null), () => show(null)).then(() => settle(form));
-  }
+  if (!readDiff || !changesFile(tool_name, input)) show(null);
+  else readDiff(tool_use_id).then((nodes) => show(nodes.length ? nodes : null), () => show(null)).then(() => settle(form));
   return card(
     "Approval",
     h("h2", "Allow ", h("code", tool_name), "? ", until(deadline)),
@@ -47,9 +47,9 @@ export function approvalCard(sessionId, { tool_use_id, tool_name, input, deadlin
   );
 }
 
-export function questionCard(sessionId, { id, question, options, deadline }) {
+export function questionCard(api, { id, question, options, deadline }) {
   const own = h("input", { placeholder: "Your answer", "aria-label": "Answer", required: true });
-  const reply = (read) => action(() => post(sessionId, "questions", id, { answer: read() }));
+  const reply = (read) => action(() => post(api, "questions", id, { answer: read() }));
   return card(
     "Question",
     h("h2", question, " ", until(deadline)),
@@ -58,10 +58,10 @@ export function questionCard(sessionId, { id, question, options, deadline }) {
   );
 }
 
-export function resultCard(sessionId, { tool_use_id, tool_name, input, deadline }) {
+export function resultCard(api, { tool_use_id, tool_name, input, deadline }) {
   const output = h("textarea", { rows: 2, placeholder: "What the model is told", "aria-label": "Result" });
   const give = (label, failed) =>
-    h(failed ? "button" : "button.primary", { onclick: action(() => post(sessionId, "calls", tool_use_id, { output: output.value, failed })) }, label);
+    h(failed ? "button" : "button.primary", { onclick: action(() => post(api, "calls", tool_use_id, { output: output.value, failed })) }, label);
   return card(
     "External call",
     h("h2", h("code", tool_name), " awaits a result ", until(deadline)),
@@ -71,8 +71,8 @@ export function resultCard(sessionId, { tool_use_id, tool_name, input, deadline 
   );
 }
 
-function haltCard(sessionId, { why, state }) {
-  const button = (label, ...request) => h("button.primary", { onclick: action(() => sessionApi(sessionId)("POST", ...request)) }, label);
+function haltCard(api, { why, state }) {
+  const button = (label, ...request) => h("button.primary", { onclick: action(() => api("POST", ...request)) }, label);
   const line = (text, way) => card("Halted", h("div.actions", h("span", text), way));
   if (state === "quarantined") return line(why ?? "This session is quarantined.", button("Release", "release"));
   if (why) return line(why);
@@ -81,10 +81,10 @@ function haltCard(sessionId, { why, state }) {
 }
 
 /** When a card that had the focus goes, the next one gets it, or else `onDone` is called. */
-export function asks(sessionId, socket, onDone) {
+export function asks(api, { readDiff, onDone } = {}) {
   const builders = { approval: approvalCard, question: questionCard, result: resultCard, halt: haltCard };
   const element = h("div.asks.column");
-  const show = keyed(element, JSON.stringify, ([kind, ask]) => builders[kind](sessionId, ask, socket));
+  const show = keyed(element, JSON.stringify, ([kind, ask]) => builders[kind](api, ask, readDiff));
   let used = null;
   element.addEventListener("focusin", (event) => (used = event.target.closest(".ask")));
 
@@ -96,7 +96,7 @@ export function asks(sessionId, socket, onDone) {
     used = null;
     if (!hasLostFocus()) return;
     if (element.firstChild) element.firstChild.focus(); // not its button, which a second Enter would press
-    else onDone();
+    else onDone?.();
   }
 
   return { element, update };

@@ -1,7 +1,7 @@
 // The page of one session.
 
 import { request, sessionApi } from "./api.js";
-import { asks } from "./asks.js";
+import { asks, diffReader } from "./asks.js";
 import { composer } from "./composer.js";
 import { action, fill, follow, h, toast } from "./dom.js";
 import { activity, count, money } from "./format.js";
@@ -21,7 +21,7 @@ export function sessionPage(id, { socket, models, sessions, signal }) {
     readAttachment: (seq, attachment_id) => read("attachment", { seq, attachment_id }),
     rewind: (point, isUndo) => askToRewind(api, point, isUndo),
   });
-  const pending = asks(id, socket, () => input.focus());
+  const pending = asks(api, { readDiff: diffReader(socket, id), onDone: () => input.focus() });
   const content = scroller.appendChild(h("div", log.element, pending.element));
   const jumpLabel = h("span");
   const jump = h("button.jump", { hidden: true, onclick: toLatest }, glyph("down"), jumpLabel);
