@@ -1,11 +1,15 @@
 import asyncio
+import base64
 
+import aiohttp
 import pytest
 
 from callboard import Limits, ToolContext, ask_user, coding_tools, tool
 from callboard.postgres.mail import Mail
+from callboard.server import start_server
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import echo, fails, never, payloads, picture, prompts, results, types, until
+from tests.support.api import Api
 
 
 @pytest.fixture
@@ -200,3 +204,20 @@ async def test_overrides_that_cannot_reach_the_owner_are_refused(replica):
     with fails("session.conflict", "deps"):
         await (other := await replica()).resume_session("s", deps="tenant")
     assert await other.create_session(id="s", tools=[echo], exist_ok=True)
+
+
+async def test_a_page_reads_turns_and_attachments_through_another_replica(replica, work):
+    session = await (await replica(ScriptedModel("A square."))).create_session(id="s")
+    await session.run("What is it?", images=[picture()])
+    async with (
+        await start_server(await replica(), work_roots=[work], port=0) as server,
+        aiohttp.ClientSession() as http,
+        Api(http, server.address, server.token).socket() as ws,
+    ):
+        frames = (await ws.ask("turns", session_id="s", until=10**15))["data"]["frames"]
+        seq, item = next((f["seq"], i) for f in frames for i in f["items"] if i["type"] == "user")
+        found = await ws.ask(
+            "attachment", session_id="s", seq=seq, attachment_id=item["images"][0]["id"]
+        )
+    assert base64.b64decode(found["data"]) == picture()
+    assert "['p', {}, 'A square.']" in str(frames)
