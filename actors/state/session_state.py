@@ -161,7 +161,11 @@ class SessionState:
                 self.granted = ()
             case events.RulesGranted():
                 self.granted += payload.rules
-            case events.SessionConfigured() | events.SessionModel() | events.SessionRecovery():
+            case events.SessionModel(model=model, context_window=window):
+                if window or model != self.settings.model:
+                    self._context = _within(self._context, window)
+                self.settings = evolve(self.settings, model=model, own_model=payload.own_model)
+            case events.SessionConfigured() | events.SessionRecovery():
                 self.settings = evolve(self.settings, **asdict(payload, recurse=False))
             case events.SessionRestricted():
                 self._guard(TENANT)
@@ -226,7 +230,9 @@ class SessionState:
             case events.MessageImported():
                 self._messages += 1
             case events.SessionRewound():
-                self._messages, self._context = payload.message_count, payload.context_usage
+                then, now = payload.context_usage, self._context
+                self._messages = payload.message_count
+                self._context = _within(then, now.window) if now else then
                 self._has_failed, self.restoring = False, payload if payload.files else None
                 return True
             case events.FilesRestored():
@@ -395,11 +401,17 @@ class SessionState:
             case requests.GetStatus():
                 return self.status()
             case requests.ListTasks(active_only=active_only):
-                tasks = *self.tasks.values(), *(child.task for child in self.subagents.values())
+                commands = map(self._as_it_stands, self.tasks.values())
+                tasks = *commands, *(child.task for child in self.subagents.values())
                 return [task for task in tasks if task.status == "running" or not active_only]
             case requests.ListSchedules():
                 return self.schedules.listed()
         raise NotImplementedError(type(request).__name__)
+
+    def _as_it_stands(self, task: BackgroundTask) -> BackgroundTask:
+        """A command does not outlive its host, though only the next load logs that."""
+        is_lost = task.status == "running" and not self.is_hosted
+        return evolve(task, status="lost") if is_lost else task
 
     def status(self) -> Status:
         return self._status(None)
@@ -435,6 +447,11 @@ class SessionState:
             state=self._state(is_running=self.is_hosted),
             blocked=self.blocked,
         )
+
+
+def _within(context: ContextUsage | None, window: int | None) -> ContextUsage | None:
+    """The same tokens in another model's window. If that is unknown, the next reply tells."""
+    return evolve(context, window=window) if context and window else None
 
 
 def _brief(text: str) -> str:

@@ -41,7 +41,8 @@ class ModelRequests:
         self.route = Route(choice) if choice else None
         self._state.transcript.cache = {}
         if choice and (name_of(choice), is_own) != (self._state.model, self._state.own_model):
-            self._record(events.SessionModel(model=name_of(choice), own_model=is_own))
+            name, window = name_of(choice), Route(choice).first.info.context_window
+            self._record(events.SessionModel(model=name, own_model=is_own, context_window=window))
 
     def make(
         self, setup: Setup, tokens: int, emit: Callable[[Sequence[Part]], None]
