@@ -1,7 +1,7 @@
 // All that waits for a person, and the sessions that have stopped. Reading it loads no session.
 
 import { listSessions, read, sessionApi } from "./api.js";
-import { asks } from "./asks.js";
+import { asks, diffReader } from "./asks.js";
 import { action, h, keyed } from "./dom.js";
 import { STATES, ago, counted, titleOf } from "./format.js";
 import { hint, keepFresh } from "./live.js";
@@ -17,9 +17,9 @@ const HALTS = {
   unfinished: { why: "They have work that no host is on.", label: "Continue", request: ["resume", { continue_turn: true }] },
 };
 
-export function inboxPage({ sessions, isAdmin, signal }) {
+export function inboxPage({ socket, sessions, isAdmin, signal }) {
   const tones = { waiting: "warn", failed: "bad", quarantined: "bad", unfinished: "warn", running: "" };
-  const waiting = waitingSection();
+  const waiting = waitingSection(socket);
   const halted = Object.keys(HALTS).map((state) => haltedSection(state, isAdmin));
   const tiles = Object.entries(tones).map(([state, tone]) => [state, tile(STATES[state][1], tone, () => goTo(state))]);
 
@@ -62,7 +62,7 @@ function passingFocus(list, keyOf, build, fallback) {
   };
 }
 
-function waitingSection() {
+function waitingSection(socket) {
   const heading = h("h2", { tabindex: -1 }, "Waiting for you");
   const list = h("div.cards");
   const none = blank("check", "Nothing waits for you", "Approvals, questions and calls to external tools appear here.");
@@ -84,7 +84,7 @@ function waitingSection() {
     const own = found.filter((info) => !ids.has(info.parent)).sort((a, b) => a.updated_at - b.updated_at);
     const infos = new Map(own.map((info) => [info.id, info]));
     const order = [...new Set([...cards.keys(), ...infos.keys()])].filter((id) => infos.has(id)).slice(0, wanted);
-    cards = new Map(order.map((id) => [id, cards.get(id) ?? waitingCard(id, () => settle(list))]));
+    cards = new Map(order.map((id) => [id, cards.get(id) ?? waitingCard(id, socket, () => settle(list))]));
     await Promise.all(order.map((id) => cards.get(id).refresh(infos.get(id))));
     show([...cards.values()]);
     none.hidden = own.length > 0;
@@ -94,10 +94,10 @@ function waitingSection() {
   return { state: "waiting", element: h("section.waiting-list", heading, list, none, more), refresh };
 }
 
-function waitingCard(id, onChange) {
+function waitingCard(id, socket, onChange) {
   const api = changing(id);
   const [title, about, problem, results] = [h("a.title", { href: `#/sessions/${id}` }), h("span.muted"), h("p.error", { hidden: true }), h("div.results")];
-  const pending = asks(api);
+  const pending = asks(api, { readDiff: diffReader(socket, id) });
   const showResults = keyed(results, JSON.stringify, (call) => resultForm(api, call));
   let [stamp, reads, shown] = [null, 0, null];
 

@@ -106,7 +106,7 @@ async def test_any_client_answers_once_even_after_a_restart(
     await api.ok("POST", "sessions/s/prompts", text="Go", prompt_id="p")
     async with api.stream("sessions/s/events") as stream:
         call_id = (await stream.until("tool.requested"))[-1]["data"]["payload"]["tool_use_id"]
-        await stream.until("model.request-completed")
+        await stream.until({"approval": "approval.requested", "question": "question.asked"}[asked])
     await api.server.close()
     api = await serve("Done.", **options)
     assert len((await api.ok("GET", "sessions/s"))[f"pending_{route}"]) == 1

@@ -108,7 +108,7 @@ async def test_a_start_whose_answer_was_lost_keeps_its_session_and_runs_once(con
     await button(page, "Start session").click()
     await expect(page.get_by_role("alert")).to_contain_text("did not answer")
     await button(page, "Start session").click()
-    await expect(transcript(page)).to_have_text("Hi.Hello.")
+    await expect(page.locator(".prompt, .markdown")).to_have_text(["Hi.", "Hello."])
     assert (len(await api.ok("GET", "sessions")), len(api.model.requests)) == (1, 1)
 
 
