@@ -51,6 +51,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.long_session
 	$(BIN)/python -m bench.many_clients
 	$(BIN)/python -m bench.snapshots
+	$(BIN)/python -m bench.opening
 
 bench-peers: .venv/.dev
 	$(BIN)/python -m bench.peers

@@ -10,7 +10,14 @@ from callboard.messages import events
 from callboard.messages.events import Event
 
 SNAPSHOT_CHARS = 32_000  # of each running call
-_RUN_ENDS = (events.ToolCompleted, events.ToolCancelled, events.ToolSuspended)
+# A crash logs no end, so a call that is run again is also forgotten as it starts.
+_BETWEEN_RUNS = (
+    events.ToolStarted,
+    events.ToolResumed,
+    events.ToolSuspended,
+    events.ToolCompleted,
+    events.ToolCancelled,
+)
 
 
 class _ByCall:
@@ -20,10 +27,10 @@ class _ByCall:
         self._calls: dict[str, Any] = {}
 
     def settle(self, payload: object) -> None:
-        """Forget the calls that this event stops."""
+        """Forget the calls whose output this event ends."""
         if not self._calls:
             return
-        if isinstance(payload, _RUN_ENDS):
+        if isinstance(payload, _BETWEEN_RUNS):
             self._calls.pop(payload.tool_use_id, None)
         elif isinstance(payload, events.TurnEnded):
             self._calls.clear()

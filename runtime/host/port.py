@@ -17,6 +17,7 @@ from callboard.messages.http import DailyUsage
 from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import SessionInfo, Spending
 from callboard.providers.catalog import Catalog
+from callboard.settings.agents import Agents
 from callboard.settings.settings import Settings
 from callboard.threads.pools import Threads
 
@@ -28,6 +29,9 @@ class HostPort(Protocol):
     defaults: Settings  # sessions that are loaded later see a change
     recovery_mode: RecoveryMode  # change it only before the start
     is_closed: bool
+
+    @property
+    def agents(self) -> Agents: ...
 
     @property
     def is_running(self) -> bool: ...

@@ -33,6 +33,7 @@ from callboard.messages.events import Event, StatusUpdate
 from callboard.messages.http import DailyUsage
 from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import SessionInfo, Spending
+from callboard.settings.agents import Agents
 from callboard.settings.folders import existing_folder
 from callboard.settings.logged import unlogged
 from callboard.settings.settings import Settings
@@ -48,6 +49,10 @@ class Registry:
         self.store, self.catalog, self.threads = host.store, host.catalog, host.threads
         self.is_closed = False
         self._in_use: WeakValueDictionary[str, OpenSession] = WeakValueDictionary()
+
+    @property
+    def agents(self) -> Agents:
+        return self.host.agents
 
     @property
     def defaults(self) -> Settings:

@@ -38,13 +38,21 @@ class Caller:
     scope: Mapping[str, Any]
 
     async def admit(
-        self, action: Action, session_id: str | None = None, asks: JsonObject | None = None
+        self,
+        action: Action,
+        session_id: str | None = None,
+        asks: JsonObject | None = None,
+        *,
+        by_log: bool = False,
     ) -> Admitted:
-        """Another tenant's session and one that does not exist give the same answer."""
+        """Another tenant's session and one that does not exist give the same answer.
+
+        `by_log` costs a read of the store, but does not wait for a session that is being loaded.
+        """
         if session_id is None or action == "create":
             metadata = asks or {}
         else:
-            metadata = await _metadata_of(self.services.host, session_id)
+            metadata = await _metadata_of(self.services.host, session_id, by_log=by_log)
         access = Access(
             action=action,
             session_id=session_id,
@@ -142,10 +150,12 @@ class Admitted:
             return False
         return True
 
-    def require_agent(self, name: str | None) -> None:
+    def may_choose(self, agent: str) -> bool:
         """Another agent may have other tools, so a tenant picks only those that its Grant names."""
-        allowed = self.grant.agents
-        if name is not None and (self.is_tenant if allowed is None else name not in allowed):
+        return not self.is_tenant if self.grant.agents is None else agent in self.grant.agents
+
+    def require_agent(self, name: str | None) -> None:
+        if name is not None and not self.may_choose(name):
             raise CallboardError("auth.forbidden", f"You may not choose the agent {name!r}.")
 
     def within_scope(self, wanted: JsonObject) -> JsonObject:
@@ -184,9 +194,9 @@ class Admitted:
             await self.host.catalog.require_known(each)
 
 
-async def _metadata_of(host: HostPort, session_id: str) -> JsonObject:
+async def _metadata_of(host: HostPort, session_id: str, *, by_log: bool = False) -> JsonObject:
     try:
-        if session := await host.find(session_id, loaded=True):
+        if not by_log and (session := await host.find(session_id, loaded=True)):
             return session.metadata
         for created in await host.read(Page(session_id=session_id, limit=1)):
             return getattr(created.payload, "metadata", {})

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
 
-from callboard.actors.ports import events_of
 from callboard.messages.events import Event
 from callboard.server.call import Admitted
 from callboard.server.rendering import diffs, markdown
+from callboard.server.stretches import stretch_until
 from callboard.view import Item, Timeline, View, items
-from callboard.view.fold import begins_afresh
 
 R = TypeVar("R")
 
 ON_THE_LOOP = 500  # characters, at most, and no code block: its lexer may have to be imported
-_STRIDE = 200  # events that are read at once, going backwards
+_BURST = 64  # events that are folded before other tasks get a turn
 
 
 class Display:
@@ -32,21 +30,24 @@ class Display:
     @classmethod
     async def at(cls, call: Admitted, seq: int) -> Display:
         """One that has seen the log up to `seq`."""
-        after, logged = await turns_until(call, seq, turns=1, most_events=0)
-        display = cls(call, after)
-        for event in logged:
-            display._fold(event)
+        assert call.session_id
+        stretch = await stretch_until(call.host.store, call.session_id, seq, turns=1)
+        display = cls(call, stretch.after)
+        for event in stretch.events:
+            await display._fold(event)
         return display
 
     async def apply(self, event: Event) -> list[Item]:
         shown: list[Item] = []
-        for item in self._fold(event):
+        for item in await self._fold(event):
             shown.append(item)
             if rendered := await self._render(item):
                 shown.append(rendered)
         return shown
 
-    def _fold(self, event: Event) -> Iterable[Item]:
+    async def _fold(self, event: Event) -> Iterable[Item]:
+        if event.seq and event.seq % _BURST == 0:
+            await asyncio.sleep(0)
         event = self._call.as_sent(event)
         return [*self._view.apply(event), *self._timeline.apply(event)]
 
@@ -86,29 +87,6 @@ async def diff_of(call: Admitted, key: str, texts: tuple[str, str] | None) -> it
         return None
     nodes = await _run(call, partial(diffs.render, *texts), sum(map(len, texts)) > ON_THE_LOOP)
     return items.Rendered(id=key, nodes=tuple(nodes))
-
-
-async def turns_until(
-    call: Admitted, seq: int, *, turns: int, most_events: int
-) -> tuple[int, list[Event]]:
-    """The last whole turns up to `seq`, and the `seq` that they follow.
-
-    There are fewer than `turns` once they have `most_events`.
-    """
-    assert call.session_id
-    found: list[Event] = []
-    while seq > 0:
-        after = max(seq - _STRIDE, 0)
-        async with aclosing(events_of(call.host.store, call.session_id, after, seq)) as logged:
-            stretch = [event async for event in logged]
-        for event in reversed(stretch):
-            found.append(event)
-            if begins_afresh(event):
-                turns -= 1
-                if not turns or len(found) >= most_events:
-                    return (event.seq or 1) - 1, found[::-1]
-        seq = after
-    return 0, found[::-1]
 
 
 def _may_have_code(text: str) -> bool:

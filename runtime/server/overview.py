@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from callboard.actors.ports import Listing
+import sys
+
+from attrs import evolve
+
+from callboard.actors.ports import IndexedStore, Listing
 from callboard.host.port import HostPort
 from callboard.messages import http
-from callboard.messages.errors import CallboardError
 from callboard.messages.events import SessionAgent
 from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import State
@@ -22,16 +25,7 @@ async def agents(call: Admitted) -> list[str]:
         if call.services.failure(error).code not in (401, 403):
             raise
         return []
-    host = (await call.host.config(None, {})).host
-    return [name for name in host.agents.by_name if _may_choose(creating, name)]
-
-
-def _may_choose(call: Admitted, name: str) -> bool:
-    try:
-        call.require_agent(name)
-    except CallboardError:
-        return False
-    return True
+    return list(filter(creating.may_choose, call.host.agents.by_name))
 
 
 async def default_model(call: Admitted, agent: str | None) -> http.DefaultModel:
@@ -46,15 +40,15 @@ async def default_model(call: Admitted, agent: str | None) -> http.DefaultModel:
 
 async def counts(host: HostPort, metadata: JsonObject) -> http.SessionCounts:
     """A parent stands for its subagents. One that waits while its parent does not is counted."""
+    everything = Listing(limit=sys.maxsize, before=None, metadata=metadata)
+    # With no index, each listing reads every log. So one serves for all the states.
+    scanned = None if isinstance(host.store, IndexedStore) else await host.sessions(everything)
 
     async def count(state: State) -> int:
-        children = state == "waiting"
-        found = await host.sessions(
-            Listing(
-                limit=MAX_COUNTED, before=None, metadata=metadata, state=state, children=children
-            )
-        )
-        if len(found) == MAX_COUNTED:
+        listing = evolve(everything, limit=MAX_COUNTED, state=state, children=state == "waiting")
+        listed = await host.sessions(listing) if scanned is None else scanned
+        found = list(filter(listing.admits, listed))
+        if len(found) >= MAX_COUNTED:
             return MAX_COUNTED
         ids = {info.id for info in found}
         return sum(info.parent not in ids for info in found)

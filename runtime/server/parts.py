@@ -56,6 +56,9 @@ class Parts:
         """What to tell a client of this error. An unexpected one is logged."""
         if getattr(error, "code", None) == "session.closed" and self.host.is_closed:
             error = harness_closed()  # so that the client comes back after the restart
+        if getattr(error, "code", None) == "agent.not_found":  # its text names all the others
+            text = "This host has no such agent. GET agents lists those that you may choose."
+            error = CallboardError("agent.not_found", text)
         failure = envelope.failure(error)
         if failure.code == 500 and not isinstance(error, CallboardError):
             self.log.error("A request failed", exc_info=error)

@@ -13,12 +13,13 @@ from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event
 from callboard.messages.requests import Count, SessionRequest, Text
 from callboard.server.call import Admitted
-from callboard.server.display import Display, diff_of, turns_until
+from callboard.server.display import Display, diff_of
 from callboard.server.rendering import diffs
 from callboard.server.rest import Kind
+from callboard.server.stretches import stretch_until
+from callboard.view.fold import begins_afresh
 
 PAGE_TURNS = 12
-PAGE_EVENTS = 400  # a page that has this many ends with the turn that it is in
 _NEAR = 256  # events from the log's end, from where it is read and not searched
 
 
@@ -34,6 +35,7 @@ class Turns:
     after: int  # the `until` of the page before, or 0 if there is none
     until: int  # the `after` from which to subscribe
     now: float  # by the server's clock
+    joins: str | None  # a long turn that a later page has begun, whose earlier steps these are
 
 
 @frozen(kw_only=True)
@@ -92,14 +94,22 @@ async def carry_out(call: Admitted, command: Command) -> object:
 
 
 async def _turns(call: Admitted, until: int | None) -> Turns:
-    if until is None or not await _read(call, until, 1):
+    assert call.session_id
+    following = [] if until is None else await _read(call, until, 1)
+    if until is None or not following:
         last = await _last_seq(call)
         until = last if until is None else min(until, last)
-    after, logged = await turns_until(call, until, turns=PAGE_TURNS, most_events=PAGE_EVENTS)
-    display = Display(call, after)
-    frames = [Frame(seq=event.seq, items=await display.apply(event)) for event in logged]
-    shown = [frame for frame in frames if frame.items]
-    return Turns(frames=shown, after=after, until=until, now=time.time())
+    joins = next((event.turn_id for event in following if not begins_afresh(event)), None)
+    turns = 1 if joins else PAGE_TURNS
+    after, logged = await stretch_until(call.host.store, call.session_id, until, turns=turns)
+    display, frames = Display(call, after), []
+    for event in logged:
+        items = await display.apply(event)
+        if joins:
+            items = [item for item in items if item.type not in ("turn_start", "span")]
+        if items and event.seq != after:
+            frames.append(Frame(seq=event.seq, items=items))
+    return Turns(frames=frames, after=after, until=until, now=time.time(), joins=joins)
 
 
 async def _last_seq(call: Admitted) -> int:

@@ -1,7 +1,8 @@
 """The WebSocket gateway: many sessions on one connection.
 
 Each command gets one `ack` or `error` with its `id`. The commands for one session run in the order
-in which they came, and those for different sessions do not wait for each other.
+in which they came, and those for different sessions do not wait for each other. Those that only
+read for a page are outside that order, so none waits for a long log to be folded.
 """
 
 from __future__ import annotations
@@ -132,8 +133,12 @@ class _Connection:
             if not isinstance(frame.get(name), str):
                 raise invalid_argument(f"A {kind} frame needs the string {name}.")
         key = frame["session_id"] if ids_of(COMMANDS[kind]) else _EVERY_SESSION
-        self._latest[key] = self._start(self._carry_out(frame, key, self._latest.get(key)))
-        self._latest[key].add_done_callback(done)
+        if kind in reading.COMMANDS:
+            task = self._start(self._carry_out(frame, key, None))
+        else:
+            before = self._latest.get(key)
+            task = self._latest[key] = self._start(self._carry_out(frame, key, before))
+        task.add_done_callback(done)
 
     async def _carry_out(
         self, frame: dict[str, Any], key: str, before: asyncio.Task[None] | None
@@ -158,7 +163,7 @@ class _Connection:
                     call = await self._caller.admit("watch")
                     await self._subscribe(call, frame, key, request, watching(call, request))
                 case _ if isinstance(request, reading.Command):
-                    call = await self._caller.admit("read", session_id)
+                    call = await self._caller.admit("read", session_id, by_log=True)
                     await self._ack(frame, await reading.carry_out(call, request))
                 case _:
                     assert request.route.action

@@ -7,19 +7,20 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
+from itertools import islice
 from sqlite3 import Connection
 from typing import Any
 
 import msgspec
 
-from callboard.actors.ports import Listing, Page, Standing
+from callboard.actors.ports import Listing, Standing
 from callboard.messages.checks import SESSION_ID
 from callboard.messages.errors import CallboardError, not_found, out_of_descriptors
 from callboard.messages.values import SessionInfo
 from callboard.storage import jsonl
 from callboard.storage.describing import as_changed, as_created, page_of, with_standing, words
 from callboard.storage.index import Claimed, Index
-from callboard.storage.records import lines
+from callboard.storage.records import lines, records
 from callboard.storage.rows import CHILD, parent_tag, tags
 
 ROWS_AT_ONCE = 200  # so that a long search does not keep the connection from other threads
@@ -135,10 +136,10 @@ def _standing(stored: bytes) -> Standing:
 
 def _as_created(index: Index, session_id: str, updated_at: float) -> tuple[SessionInfo | None, int]:
     """With its log's size. None if the session is being made or deleted, or cannot be read."""
-    folder = index.root / session_id
     try:
-        [first] = jsonl.read(folder, Page(session_id=session_id, limit=1))
-        size = os.stat(folder / jsonl.NAME).st_size
+        with open(os.path.join(index.root, session_id, jsonl.NAME), "rb") as file:
+            [first] = islice(filter(None, (r.event for r in records(lines(file), session_id))), 1)
+            size = os.fstat(file.fileno()).st_size
     except (OSError, CallboardError, ValueError) as error:
         if out_of_descriptors(error):
             raise

@@ -83,6 +83,7 @@ class Timeline:
                 return self._begin(span.id, evolve(span, tokens=tokens, cost=cost))
             case events.ToolCompleted(tool_use_id=key, stop_reason=reason):
                 outcome = {"completed": "done", "failed": "failed", "aborted": "stopped"}[reason]
+                self._free_at = now  # even if its start was not seen
                 return self._end(_wait(key), now) + self._end(key, now, outcome=outcome)
             case events.ToolCancelled(tool_use_id=key, reason=why):
                 outcome = "cut" if why == "resume-recovery" else "stopped"

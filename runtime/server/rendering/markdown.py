@@ -19,6 +19,7 @@ MAX_INLINE = 10_000  # and so is a longer paragraph
 MAX_DEPTH = 16  # or a text with more quotes and lists inside each other
 MAX_TOKENS = 30_000
 SECONDS = 1.0  # of processor time for one text, after which the rest is left plain
+_SHORT = 2_000  # characters of a draft, past which it is rendered less often
 
 _AS_TYPED = re.compile(
     r"""__+                                  # __init__.py
@@ -127,7 +128,8 @@ def _leaf(token: Token, env: dict[str, float], *, in_link: bool) -> list[Node]:
         case "hr":
             return [element("hr")]
         case "image":
-            return [_link(str(token.attrs["src"]), f"Picture: {token.content or 'untitled'}")]
+            label = f"Picture: {token.content or 'untitled'}"
+            return [label if in_link else _link(str(token.attrs["src"]), label)]
     parts = [token.content] if in_link else _URL.split(token.content)
     return [_link(part, part) if n % 2 else part for n, part in enumerate(parts) if part]
 
@@ -163,7 +165,8 @@ class Draft:
         """Return whether it is time to call `render`."""
         self._pieces.append(text)
         self.size += len(text)
-        return self.size - self._rendered > self._rendered // 16
+        share = 16 if self._rendered < _SHORT else 3
+        return self._rendered <= MAX_CHARS and self.size - self._rendered > self._rendered // share
 
     def render(self) -> tuple[int, list[Node]]:
         """How many of the earlier nodes stay, and those that follow them."""

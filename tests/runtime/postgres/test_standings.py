@@ -108,6 +108,19 @@ async def test_the_first_listing_of_schema_1_is_right(schema_1, store, state):
     assert await states(store(), state=state) == {k: v for k, v in STATES.items() if v == state}
 
 
+async def test_the_subagents_of_schema_1_are_listed_under_their_parent(schema_1, store, url):
+    adopt = """UPDATE callboard_events SET line = replace(line, '"format":1', %s) WHERE seq = 1
+    AND session = (SELECT key FROM callboard_sessions WHERE id = 'failed')"""
+    query(url, "UPDATE callboard_events SET line = replace(line, ',\"parent\":null', '')")
+    query(url, adopt, '"format":1,"parent":"idle"')
+    started = {"tool_use_id": "c", "session_id": "failed"}
+    append_as_schema_1(url, "idle", "subagent.started", busy=False, **started)
+    assert await states(one := store(), parent="idle") == {"failed": "failed"}
+    assert await states(one, agent="support") == {}
+    infos = await one.sessions(Listing(limit=100, before=None, metadata={}))
+    assert [info.id for info in infos if info.has_subagents] == ["idle"]
+
+
 async def test_work_in_schema_1_becomes_due_unless_it_was_parked(schema_1, store, url):
     await refolded(one := store(), store(), store())
     assert await due(one) == ["busy", "waiting"]

@@ -118,5 +118,10 @@ async def test_a_client_learns_only_of_the_agents_that_it_may_choose(serve):
         403,
         "auth.forbidden",
     )
+    for gone in (
+        await api.reply("GET", "default-model?agent=retired", headers=NORTH),
+        await api.reply("POST", "sessions", json={"agent": "retired"}, headers=NORTH),
+    ):
+        assert (gone["error"], "support" in gone["msg"]) == ("agent.not_found", False)
     found = await api.reply("GET", "default-model?agent=billing", headers=NORTH)
     assert found["data"] == {"name": "scripted/billing", "is_missing": False}

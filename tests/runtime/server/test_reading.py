@@ -7,10 +7,10 @@ import jsonschema
 
 from callboard import ToolContext, coding_tools, tool
 from callboard.messages.conversation import ModelInfo
-from callboard.server import streams
+from callboard.server import streams, stretches
 from callboard.testing import Reply, ScriptedModel, call
 from tests.runtime.server.test_view_items import items_until
-from tests.support import cut_log_after, log_of, never, picture, until
+from tests.support import cut_log_after, echo, log_of, never, picture, until
 from tests.support.long_logs import repeat_turn
 
 
@@ -46,6 +46,49 @@ async def test_pages_of_turns_read_little_load_nothing_and_add_up_to_the_log(
             "until"
         ]
         assert (await ws.ask("turns", session_id="none"))["error"] == "session.not_found"
+
+
+async def test_a_huge_turn_comes_in_pieces_that_cut_no_call(serve, scripted, monkeypatch):
+    steps = [Reply(calls=[call("echo", text=f"{n}{x}") for x in "ab"]) for n in range(9)]
+    session, _ = await scripted("One.", *steps, "Two.", tools=[echo])
+    await session.run("a")
+    huge = (await session.run("b")).turn_id
+    await session.close()
+    async with (await serve()).socket() as ws:
+        whole = (await ws.ask("turns", session_id="s"))["data"]["frames"]
+        monkeypatch.setattr(stretches, "TOO_MANY", 20)
+        pages = [(await ws.ask("turns", session_id="s"))["data"]]
+        while until := pages[0]["after"]:
+            pages.insert(0, (await ws.ask("turns", session_id="s", until=until))["data"])
+    assert [page["joins"] for page in pages] == [None, huge, huge, None]
+    frames = [frame for page in pages for frame in page["frames"]]
+    for kind in ("user", "call", "block", "turn_start", "turn_end"):
+        assert of_type(frames, kind) == of_type(whole, kind)
+    spans = of_type(pages[-1]["frames"], "span")
+    assert spans[-1]["kind"] == "turn"
+    assert all(span in of_type(whole, "span") for span in spans)
+
+
+async def test_pages_and_pictures_do_not_wait_for_the_session_to_load(serve, scripted):
+    async def configure(*_):
+        is_loading.set()
+        await may_load.wait()
+
+    session, _ = await scripted("One.")
+    await session.run("a", images=[picture()])
+    await session.close()
+    is_loading, may_load = asyncio.Event(), asyncio.Event()
+    async with (await serve(configure=configure)).socket() as ws:
+        subscribe = {"type": "subscribe", "id": "slow", "session_id": "s", "display": True}
+        await ws.connection.send_json(subscribe)
+        await is_loading.wait()
+        frames = (await ws.ask("turns", session_id="s"))["data"]["frames"]
+        said = next(frame for frame in frames if of_type([frame], "user"))
+        wanted = {"seq": said["seq"], "attachment_id": said["items"][0]["images"][0]["id"]}
+        assert (await ws.ask("attachment", session_id="s", **wanted))["data"]
+        assert "slow" not in [frame.get("id") for frame in ws.frames]
+        may_load.set()
+        assert (await ws.next())["id"] == "slow"
 
 
 async def test_all_that_a_page_reads_is_redacted_and_documented(serve, work):

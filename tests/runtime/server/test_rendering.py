@@ -83,6 +83,20 @@ def test_a_streamed_text_is_rendered_right_and_in_linear_work(unit):
     assert work < 20 * len(text)
 
 
+def test_a_long_block_is_rendered_few_times_and_not_at_all_past_the_limit():
+    draft, work = markdown.Draft(), 0
+    for _ in range(2_000):
+        if draft.add("word " * 200):
+            work += draft.size
+            draft.render()
+    assert work < 6 * markdown.MAX_CHARS
+
+
+def test_a_picture_in_a_link_keeps_the_links_address():
+    link = ["a", {"href": "https://b.example"}, "Picture: i"]
+    assert markdown.render("[![i](https://a.example)](https://b.example)") == [["p", {}, link]]
+
+
 def changes(old, new, end="\n"):
     nodes = diffs.render("".join(line + end for line in old), "\n".join(new))
     runs = ("".join(of_class(nodes, kind)) for kind in ("removed", "added"))

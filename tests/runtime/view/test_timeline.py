@@ -52,6 +52,8 @@ async def test_output_is_not_repeated_to_a_view_or_a_client_that_subscribes_agai
     given = [output("ab"), output("c", 2, False), output("abc"), output("bcde", 1), output("z", 9)]
     given += [events.ToolSuspended(tool_use_id="c"), output("again")]
     expected = [("ab", True), ("c", False), ("de", False), ("z", False), ("again", True)]
+    given += [events.ToolStarted(tool_use_id="c"), output("rerun")]  # after a crash
+    expected += [("rerun", True)]
     assert [(i.text, i.snapshot) for i in fold(numbered(given)) if i.type == "output"] == expected
     passed = [e.payload async for e in _without_repeats(received()) if e.type == "tool.delta"]
     assert [(delta.text, delta.snapshot) for delta in passed] == expected
