@@ -45,7 +45,7 @@ _FOUND = """(
 # The parent's log names them, whichever release wrote it.
 _SUBAGENTS = """(
     SELECT * FROM callboard_sessions WHERE id IN (
-        SELECT substring(line FROM '"session_id":"([^"]+)"') FROM callboard_events
+        SELECT substring(line FROM '"session_id": *"([^"]+)"') FROM callboard_events
         WHERE session = (SELECT key FROM callboard_sessions WHERE id = %(parent)s)
           AND type IN ('subagent.started', 'subagent.assigned')
     ) OFFSET 0

@@ -115,7 +115,8 @@ async def test_the_subagents_of_schema_1_are_listed_under_their_parent(schema_1,
     query(url, adopt, '"format":1,"parent":"idle"')
     started = {"tool_use_id": "c", "session_id": "failed"}
     append_as_schema_1(url, "idle", "subagent.started", busy=False, **started)
-    assert await states(one := store(), parent="idle") == {"failed": "failed"}
+    one = store()
+    assert await states(one, parent="idle") == {"failed": "failed"}
     assert await states(one, agent="support") == {}
     infos = await one.sessions(Listing(limit=100, before=None, metadata={}))
     assert [info.id for info in infos if info.has_subagents] == ["idle"]

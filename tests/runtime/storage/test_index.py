@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from callboard.storage import jsonl
+from callboard.storage import listing
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ async def listed(harness, **options):
 async def test_a_page_reads_only_its_own_logs(harness, host, monkeypatch):
     await (await (await harness.resume_session("a")).fork(id="f")).close()
     await harness.delete_session("e")
-    opened, read = [], jsonl.read
-    monkeypatch.setattr(jsonl, "read", lambda *args: opened.append(args[0].name) or read(*args))
+    opened, read = [], listing.records
+    monkeypatch.setattr(listing, "records", lambda *args: opened.append(args[1]) or read(*args))
     later = await host()
     assert await listed(later, limit=2) == "fd"
     assert await listed(later, limit=1, before="d") == "c"
