@@ -3,9 +3,10 @@
 
 import { callInput, changesFile } from "./calls.js";
 import { action, fill, h, hasLostFocus, keyed } from "./dom.js";
+import { HALTED } from "./format.js";
 import { settle } from "./presses.js";
 
-const until = (deadline) => deadline && h("span.muted", `until ${new Date(deadline * 1000).toLocaleTimeString()}`);
+const until = (deadline) => deadline && h("span.muted", `until ${new Date(deadline * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" })}`);
 const card = (label, ...children) => h("section.ask", { "aria-label": label, tabindex: -1 }, children);
 const post = (api, route, key, fields) => api("POST", `${route}/${encodeURIComponent(key)}`, fields);
 
@@ -89,7 +90,7 @@ export function asks(api, { readDiff, onDone } = {}) {
   element.addEventListener("focusin", (event) => (used = event.target.closest(".ask")));
 
   function update({ pending_approvals, pending_questions, pending_calls, blocked, state }) {
-    const halts = blocked || ["unfinished", "failed", "quarantined"].includes(state) ? [{ why: blocked, state }] : [];
+    const halts = blocked || HALTED.includes(state) ? [{ why: blocked, state }] : [];
     const waits = { approval: pending_approvals, question: pending_questions, result: pending_calls, halt: halts };
     show(Object.entries(waits).flatMap(([kind, some]) => some.map((ask) => [kind, ask])));
     if (!used || used.isConnected) return;

@@ -1,8 +1,8 @@
 // Pictures and documents: choosing them for a prompt, and showing those of a session.
 
 import { action, fill, h, toast } from "./dom.js";
-import { iconButton } from "./icons.js";
-import { dialog, glyph } from "./widgets.js";
+import { icon, iconButton } from "./icons.js";
+import { dialog } from "./widgets.js";
 
 const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const MOST_BYTES = 64 * 2 ** 20; // only so that a slip cannot stall the tab; the server has the real limits
@@ -27,7 +27,7 @@ export function attachmentPicker() {
   const tray = h("ul.tray", { "aria-label": "Attachments" });
   const input = h("input", { type: "file", multiple: true, hidden: true, onchange: () => add(input.files) });
   const label = "Attach pictures or documents";
-  const open = h("button.bare", { type: "button", "aria-label": label, title: label, onclick: () => input.click() }, glyph("clip"));
+  const open = h("button.bare", { type: "button", "aria-label": label, title: label, onclick: () => input.click() }, icon("clip"));
 
   function add(files) {
     for (const file of files) {
@@ -35,12 +35,12 @@ export function attachmentPicker() {
         toast(`${file.name} is ${file.size ? "too large to attach" : "empty"}.`);
         continue;
       }
-      const picture = isPicture(file) && h("img", { alt: "", onerror: () => picture.replaceWith(glyph("file")) });
+      const picture = isPicture(file) && h("img", { alt: "", onerror: () => picture.replaceWith(icon("file")) });
       const remove = () => {
         show(chosen.filter((other) => other !== entry));
         open.focus();
       };
-      const element = h("li", picture || glyph("file"), h("span.title", file.name), iconButton("close", `Remove ${file.name}`, remove));
+      const element = h("li", picture || icon("file"), h("span.title", file.name), iconButton("close", `Remove ${file.name}`, remove));
       const entry = { file, element, url: dataUrl(file) };
       entry.url.then((url) => picture && (picture.src = url), (error) => (toast(error.message), remove()));
       show([...chosen, entry]);
@@ -82,7 +82,10 @@ export function attachmentPicker() {
     return { fields: fieldsOf(taken), putBack: () => show([...taken, ...chosen]) };
   }
 
-  return { button: [open, input], tray, listenOn, take, isEmpty: () => !chosen.length };
+  /** A prompt needs a text, so this stands in where the user wrote none. */
+  const caption = () => (chosen.length ? `Attached: ${chosen.map(({ file }) => file.name).join(", ")}` : "");
+
+  return { button: [open, input], tray, listenOn, take, caption };
 }
 
 async function fieldsOf(entries) {
@@ -121,5 +124,5 @@ function download({ id, name }, read) {
     h("a", { href, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   }
-  return h("button.document", { type: "button", title: "Download", onclick: action(save) }, glyph("file"), h("span.title", name));
+  return h("button.document", { type: "button", title: "Download", onclick: action(save) }, icon("file"), h("span.title", name));
 }

@@ -84,14 +84,15 @@ export function composer(id, api, picker, onSent, resting) {
   }
 
   async function submit(mode) {
-    const text = input.value.trim();
-    if (!text) return files.isEmpty() || toast("Write a few words to go with the attachment.");
+    const typed = input.value.trim();
+    const text = typed || files.caption();
+    if (!text) return;
     const { fields, putBack } = files.take();
     write("");
     onSent();
     const sent = fields.then((attachments) => send(text, mode, attachments)).catch((error) => {
       putBack();
-      write(input.value ? `${text}\n${input.value}` : text);
+      write([typed, input.value].filter(Boolean).join("\n"));
       toast(error.message);
     });
     if (!COMMAND.test(text)) await sent; // the button is off until then, and /compact can take minutes

@@ -23,6 +23,8 @@ export function plain(output) {
   return lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
 }
 
+export const modelName = (model) => `${model.provider}/${model.id}`;
+
 export const titleOf = (info) => info.name || info.preview || "Untitled session";
 
 /** The class and the label of each state in a listing. */
@@ -35,21 +37,21 @@ export const STATES = {
   idle: ["stored", "Idle"],
 };
 
+/** The states that last until a person acts. */
+export const HALTED = ["quarantined", "failed", "unfinished"];
+
 /** How many sessions are in these states. The server counts only so far. */
 export function counted(counts, ...states) {
   const total = states.reduce((sum, state) => sum + counts[state], 0);
   return total.toLocaleString("en") + (states.some((state) => counts[state] >= counts.limit) ? "+" : "");
 }
 
-const HALTED = { quarantined: ["failed", "Quarantined"], unfinished: ["waiting", "Unfinished"], failed: ["failed", "Failed"] };
-
-/** The name and the label of what a session is doing. One with no status has a listing's `state`. */
-export function activity(status, state = status?.state) {
-  if (state in HALTED) return HALTED[state];
-  if (!status) return state === "waiting" ? ["waiting", "Waiting"] : ["stored", "Stored"];
+/** The class and the label of what a session is doing. */
+export function activity(status) {
+  if (HALTED.includes(status.state)) return STATES[status.state];
   if (status.pending_approvals.length) return ["waiting", "Needs approval"];
   if (status.pending_questions.length) return ["waiting", "Has a question"];
   if (status.pending_calls.length) return ["waiting", "Awaits a result"];
   if (status.is_compacting) return ["running", "Compacting"];
-  return status.is_streaming ? ["running", "Working"] : ["idle", "Idle"];
+  return status.is_streaming || status.state === "running" ? STATES.running : STATES.idle; // or its subagents work
 }

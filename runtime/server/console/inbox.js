@@ -20,7 +20,7 @@ const HALTS = {
 export function inboxPage({ socket, sessions, isAdmin, signal }) {
   const tones = { waiting: "warn", failed: "bad", quarantined: "bad", unfinished: "warn", running: "" };
   const waiting = waitingSection(socket);
-  const halted = Object.keys(HALTS).map((state) => haltedSection(state, isAdmin));
+  const halted = Object.keys(HALTS).map((state) => haltedSection(state, socket, isAdmin));
   const tiles = Object.entries(tones).map(([state, tone]) => [state, tile(STATES[state][1], tone, () => goTo(state))]);
 
   /** The inbox has no part for those at work, so the list shows them. */
@@ -95,10 +95,8 @@ function waitingSection(socket) {
 }
 
 function waitingCard(id, socket, onChange) {
-  const api = changing(id);
-  const [title, about, problem, results] = [h("a.title", { href: `#/sessions/${id}` }), h("span.muted"), h("p.error", { hidden: true }), h("div.results")];
-  const pending = asks(api, { readDiff: diffReader(socket, id) });
-  const showResults = keyed(results, JSON.stringify, (call) => resultForm(api, call));
+  const [title, about, problem] = [h("a.title", { href: `#/sessions/${id}` }), h("span.muted"), h("p.error", { hidden: true })];
+  const pending = asks(changing(id), { readDiff: diffReader(socket, id) });
   let [stamp, reads, shown] = [null, 0, null];
 
   /** A replica's status may be a moment behind its listing, so each change is read twice. */
@@ -114,36 +112,20 @@ function waitingCard(id, socket, onChange) {
     const now = JSON.stringify([status.pending_approvals, status.pending_questions, status.pending_calls, status.blocked]);
     if (shown && shown !== now) onChange(); // the cards below it move
     shown = now;
-    pending.update({ ...status, pending_calls: [] });
-    showResults(status.pending_calls);
+    pending.update(status);
   }
 
-  return { element: h("article.card.waiter", h("header", title, about), problem, pending.element, results), refresh };
+  return { element: h("article.card.waiter", h("header", title, about), problem, pending.element), refresh };
 }
 
-function resultForm(api, { tool_use_id, tool_name, input, deadline }) {
-  const output = h("textarea", { rows: 2, placeholder: "The result, or why there is none", "aria-label": "Result", required: true });
-  const onsubmit = action(({ submitter }) =>
-    api("POST", `calls/${encodeURIComponent(tool_use_id)}`, { output: output.value, failed: submitter === fail }),
-  );
-  const fail = h("button", "Report a failure");
-  return h(
-    "form.result",
-    { onsubmit },
-    h("h3", h("code", tool_name), " awaits a result ", deadline && h("span.muted", `until ${new Date(deadline * 1000).toLocaleString()}`)),
-    h("pre", JSON.stringify(input, null, 2)),
-    output,
-    h("div.actions", h("span"), fail, h("button.primary", "Submit")),
-  );
-}
-
-function haltedSection(state, isAdmin) {
+function haltedSection(state, socket, isAdmin) {
   const { why, label, request, needsAdmin } = HALTS[state];
   const heading = h("h2", { tabindex: -1 }, STATES[state][1]);
   const list = h("ul.card");
   const more = h("button.bare", { onclick: showMore }, "Show more");
   const element = h("section", { hidden: true, "aria-label": STATES[state][1] }, heading, h("p.muted", why), list, more);
   const show = passingFocus(list, (info) => info.id, row, heading);
+  const explained = new WeakMap();
   let wanted = ROWS;
 
   function showMore() {
@@ -153,7 +135,17 @@ function haltedSection(state, isAdmin) {
 
   function row({ id }) {
     const mend = (isAdmin || !needsAdmin) && h("button", { onclick: action(() => changing(id)("POST", ...request)) }, label);
-    return h("li", h("a.title", { href: `#/sessions/${id}` }), h("span.muted.title"), mend);
+    return h("li", h("a.title", { href: `#/sessions/${id}` }), h("span.muted.title"), mend, h("p.error"));
+  }
+
+  /** A listing does not say why a turn failed. The log does, and is read once for each change. */
+  async function explain({ id, updated_at }, reason) {
+    if (state !== "failed" || explained.get(reason) === updated_at) return;
+    explained.set(reason, updated_at);
+    const { frames } = await socket.read({ type: "turns", session_id: id }).catch(() => ({ frames: [] }));
+    const end = frames.flatMap(({ items }) => items).findLast(({ type }) => type === "turn_end");
+    setText(reason, (reason.title = end?.error?.message ?? ""));
+    settle(list); // the rows below it move
   }
 
   async function refresh() {
@@ -161,6 +153,7 @@ function haltedSection(state, isAdmin) {
     const infos = found.slice(0, wanted);
     show(infos);
     infos.forEach((info, n) => [titleOf(info), aboutOf(info)].forEach((text, part) => setText(list.children[n].children[part], text)));
+    infos.forEach((info, n) => explain(info, list.children[n].lastChild));
     element.hidden = found.length === 0;
     more.hidden = found.length <= wanted;
   }

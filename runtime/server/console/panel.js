@@ -2,10 +2,10 @@
 
 import { newId, request } from "./api.js";
 import { action, h, keyed } from "./dom.js";
-import { activity } from "./format.js";
-import { iconButton } from "./icons.js";
+import { STATES, titleOf } from "./format.js";
+import { icon, iconButton } from "./icons.js";
 import { tasks } from "./tasks.js";
-import { dialog, glyph, mark, sessionLink } from "./widgets.js";
+import { dialog, mark, sessionLink } from "./widgets.js";
 
 export function panel(id, api, signal) {
   const badge = h("span.tag", { hidden: true });
@@ -14,7 +14,7 @@ export function panel(id, api, signal) {
     toggle.ariaLabel = running ? `${label}: ${running} running` : label;
   });
   const label = "Tasks, subagents and schedules";
-  const toggle = h("button.bare", { "aria-label": label, title: label, "aria-expanded": "false", onclick: flip }, glyph("panel"), badge);
+  const toggle = h("button.bare", { "aria-label": label, title: label, "aria-expanded": "false", onclick: flip }, icon("panel"), badge);
   const children = h("ul.rows", { "data-empty": "It has started none." });
   const schedules = h("ul.rows", { "data-empty": "Nothing is scheduled." });
   const part = (name, list, control) => h("section", { "aria-label": name }, h("header", h("h2", name), control), list);
@@ -28,7 +28,7 @@ export function panel(id, api, signal) {
   );
 
   const showChildren = keyed(children, (child) => child.id + child.state + child.name, (child) =>
-    h("li", sessionLink(child.id, child.name || child.preview || child.id), mark(h("span"), child.state === "running" ? ["running", "Working"] : activity(null, child.state))),
+    h("li", sessionLink(child.id, titleOf(child)), mark(h("span"), STATES[child.state])),
   );
   const showSchedules = keyed(schedules, JSON.stringify, ({ id, text, next_at, cron, tz }) => {
     const next = new Date(next_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
@@ -42,7 +42,7 @@ export function panel(id, api, signal) {
     const own = ++reads;
     const [found, planned] = await Promise.all([request("GET", "sessions", { parent: id }), api("GET", "schedules")].map((read) => read.catch(() => [])));
     if (own !== reads) return;
-    showChildren(found.filter((child) => child.parent === id));
+    showChildren(found);
     showSchedules(planned);
   }
 

@@ -1,17 +1,17 @@
 // The page of one session.
 
-import { request, sessionApi } from "./api.js";
+import { sessionApi } from "./api.js";
 import { asks, diffReader } from "./asks.js";
 import { composer } from "./composer.js";
 import { action, fill, follow, h, toast } from "./dom.js";
-import { activity, count, money } from "./format.js";
+import { activity, count, modelName, money } from "./format.js";
 import { backLink, icon } from "./icons.js";
 import { panel } from "./panel.js";
 import { askToRewind } from "./rewind.js";
 import { transcript } from "./transcript.js";
-import { dialog, glyph, mark, picker, sessionLink } from "./widgets.js";
+import { dialog, mark, picker, sessionLink } from "./widgets.js";
 
-export function sessionPage(id, { socket, models, sessions, signal }) {
+export function sessionPage(id, { socket, models, agents, sessions, signal }) {
   const api = sessionApi(id);
   const read = (type, fields) => socket.read({ type, session_id: id, ...fields });
   const side = panel(id, api, signal);
@@ -24,7 +24,7 @@ export function sessionPage(id, { socket, models, sessions, signal }) {
   const pending = asks(api, { readDiff: diffReader(socket, id), onDone: () => input.focus() });
   const content = scroller.appendChild(h("div", log.element, pending.element));
   const jumpLabel = h("span");
-  const jump = h("button.jump", { hidden: true, onclick: toLatest }, glyph("down"), jumpLabel);
+  const jump = h("button.jump", { hidden: true, onclick: toLatest }, icon("down"), jumpLabel);
   const toEnd = follow(scroller, content, (isAtEnd) => (jump.hidden = isAtEnd));
 
   const model = picker("Model", (name) => api("PUT", "model", { model: name }));
@@ -33,7 +33,7 @@ export function sessionPage(id, { socket, models, sessions, signal }) {
   const dock = h("div.dock.column", jump, input.element);
   const [title, state, usage] = [h("h1.title"), h("span.state.stored", "Loading"), h("div.usage")];
   const [folder, parent] = [h("span.title.folder"), h("span.parent")];
-  let [name, preview, updates, hasAgents] = [null, "", 0, false];
+  let [name, preview, updates, hasAgents] = [null, "", 0, agents.length > 0];
 
   function toLatest() {
     toEnd();
@@ -54,8 +54,7 @@ export function sessionPage(id, { socket, models, sessions, signal }) {
     updates++;
     name = status.name;
     showTitle();
-    const doing = activity(status);
-    const [kind, label] = doing[0] === "idle" && status.state === "running" ? ["running", "Working"] : doing; // its subagents are
+    const [kind, label] = activity(status);
     mark(state, [kind, label]);
     jumpLabel.textContent = kind === "waiting" ? label : "Latest";
     jump.classList.toggle("primary", kind === "waiting");
@@ -108,15 +107,9 @@ export function sessionPage(id, { socket, models, sessions, signal }) {
     fill(parent, origin.parent && sessionLink(origin.parent, "Parent session"));
   }
 
-  async function offerAgents() {
-    const names = await request("GET", "agents").catch(() => []);
-    agent.offer(names);
-    agent.element.hidden = !(hasAgents ||= names.length > 0);
-  }
-
   agent.element.hidden = true;
-  model.offer(models.map((info) => `${info.provider}/${info.id}`));
-  offerAgents();
+  agent.offer(agents);
+  model.offer(models.map(modelName));
   open().catch((error) => signal.aborted || onEnd({ error: error.code, code: error.status, msg: error.message }));
   signal.addEventListener("abort", log.close);
 

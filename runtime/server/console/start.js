@@ -1,15 +1,15 @@
 // The page that starts a session.
 
 import { BASE, newId, read, request, sessionApi } from "./api.js";
+import { attachmentPicker } from "./attachments.js";
 import { sendOnEnter, sender } from "./composer.js";
 import { action, fill, h } from "./dom.js";
+import { modelName } from "./format.js";
 import { backLink, icon } from "./icons.js";
 import { keepFresh } from "./live.js";
 import { setOptions } from "./parts.js";
 
 const DRAFT = `callboard.start:${BASE.pathname}`;
-
-export const modelName = (model) => `${model.provider}/${model.id}`;
 
 function newTry() {
   const id = newId();
@@ -24,6 +24,7 @@ export function startPage({ models, agents, sessions, signal }) {
   const model = h("select");
   const agent = h("select", { onchange: check }, h("option", { value: "" }, "Default"), agents.map((name) => h("option", { value: name }, name)));
   const notice = h("div.start-notice", { hidden: true });
+  const files = attachmentPicker();
   const fields = { text, folder, model, agent };
   let [usual, problem, lacksModel] = [null, null, false];
 
@@ -63,14 +64,19 @@ export function startPage({ models, agents, sessions, signal }) {
 
   async function create() {
     const choices = { work_dir: folder.value.trim() || null, model: model.value || null, agent: agent.value || null };
-    const [key, prompt] = [JSON.stringify(choices), text.value.trim()];
+    const [key, prompt] = [JSON.stringify(choices), text.value.trim() || files.caption()];
     if (!prompt) return text.focus();
     if (!tries.has(key)) tries.set(key, newTry());
     const { id, send } = tries.get(key);
+    const taken = files.take();
     try {
+      const attachments = await taken.fields;
       await request("POST", "sessions", { id, exist_ok: true, ...choices });
-      await send(prompt, "follow_up");
+      await send(prompt, "follow_up", attachments);
       tries.delete(key);
+    } catch (error) {
+      taken.putBack();
+      throw error;
     } finally {
       await Promise.allSettled([...tries.values()].map(deleteIfEmpty));
     }
@@ -90,19 +96,23 @@ export function startPage({ models, agents, sessions, signal }) {
   const button = h("button.primary", "Start session");
   sendOnEnter(text, () => button.click());
   const form = h(
-    "form.card.start",
+    "form.composer.start",
     { onsubmit: action(create), oninput: keepDraft },
+    files.tray,
     text,
-    h("div.fields", agents.length > 0 && h("label", "Agent", agent), h("label.wide", "Model", model), h("label", "Folder", folder), button),
+    h("div.actions", files.button, h("span"), button),
+    h("div.fields", agents.length > 0 && h("label", "Agent", agent), h("label.wide", "Model", model), h("label", "Folder", folder)),
   );
   showModels();
   restoreDraft();
   keepFresh(check, signal);
-  return h(
+  const element = h(
     "section.page",
     h("header.bar", backLink(), h("h1.page-title", "New session")),
     h("div.scroll.centred", h("div.column", h("h2.greeting", "What should the agent do?"), notice, form)),
   );
+  files.listenOn(element);
+  return element;
 }
 
 const noModel = (agents) => [

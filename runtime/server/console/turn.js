@@ -5,9 +5,10 @@ import { callCard } from "./calls.js";
 import { now, stopwatch } from "./clock.js";
 import { fill, h } from "./dom.js";
 import { count } from "./format.js";
+import { icon } from "./icons.js";
 import { markdown } from "./nodes.js";
 import { timeline } from "./timeline.js";
-import { glyph, sessionLink } from "./widgets.js";
+import { sessionLink } from "./widgets.js";
 
 const SOURCES = { schedule: "Scheduled", parent: "From the parent" };
 
@@ -15,7 +16,7 @@ const SOURCES = { schedule: "Scheduled", parent: "From the parent" };
 export function turn(id, page) {
   const [body, activity] = [h("div.steps"), h("div.activity")];
   const steps = timeline();
-  const button = (label, point, isUndo) => h("button.bare.rewind", { onclick: () => page.rewind(point, isUndo) }, glyph("rewind"), label);
+  const button = (label, point, isUndo) => h("button.bare.rewind", { onclick: () => page.rewind(point, isUndo) }, icon("rewind"), label);
   const footer = id && h("footer", steps.element, button("Rewind", id, false));
   const element = h("div.turn", h("p.taken", "Taken back"), body, id && activity, footer);
   const parts = new Map(); // the blocks and the calls, by id

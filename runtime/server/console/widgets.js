@@ -1,17 +1,6 @@
-// Small controls that the parts of a session's page share.
+// Small controls: links, dialogs and pickers.
 
-import { action, h, svg } from "./dom.js";
-
-const PATHS = {
-  clip: "M20 11l-8.5 8.5a5 5 0 01-7-7L13 4a3.3 3.3 0 014.7 4.7l-8.5 8.5a1.7 1.7 0 01-2.4-2.4L14.5 7",
-  down: "M12 5v14M6 13l6 6 6-6",
-  file: "M14 3H6v18h12V7zM14 3v4h4M9 13h6M9 17h4",
-  panel: "M4 5h16v14H4zM15 5v14",
-  rewind: "M4 5v5h5M4.5 10A8 8 0 115 16",
-};
-
-export const glyph = (name) =>
-  svg("svg", { class: "icon", viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d: PATHS[name] }));
+import { action, h } from "./dom.js";
 
 export const sessionLink = (id, ...children) => h("a", { href: `#/sessions/${encodeURIComponent(id)}` }, children);
 

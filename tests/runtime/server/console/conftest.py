@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import AsyncExitStack
 
@@ -9,18 +10,47 @@ from tests.support import missing
 
 expect.set_options(timeout=20_000)
 
+# A toast and the word "Copied" stay, so that a busy machine cannot miss them.
+LASTING_NOTES = """{
+  const later = setTimeout;
+  window.setTimeout = (run, ms) => /note.remove|"Copy"/.test(run) ? 0 : later(run, ms);
+}"""
+# Buttons that have just moved drop a press, which a test cannot foresee. See test_presses.py.
+NO_PRESS_GUARD = """{
+  const set = Element.prototype.setAttribute;
+  Element.prototype.setAttribute = function (name, value) {
+    if (name !== "aria-disabled") set.call(this, name, value);
+  };
+}"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def anyio_backend():
+    return "asyncio", {"use_uvloop": bool(os.environ.get("UVLOOP"))}
+
+
+@pytest.fixture(scope="module")
+async def browser(anyio_backend):
+    program = shutil.which("chromium") or missing("Chromium")
+    async with (
+        async_playwright() as playwright,
+        await playwright.chromium.launch(executable_path=program) as launched,
+    ):
+        yield launched
+
 
 @pytest.fixture
-async def browse():
-    """Opens a page. A script error, or a request to another server, fails the test."""
-    program = shutil.which("chromium") or missing("Chromium")
+async def browse(browser):
+    """Opens a page, with storage of its own. A script error, or a request to another server,
+    fails the test."""
     problems = []
-    async with async_playwright() as playwright, AsyncExitStack() as stack:
-        browser = await playwright.chromium.launch(executable_path=program)
-        stack.push_async_callback(browser.close)
+    async with AsyncExitStack() as stack:
 
-        async def open_page(api, fragment=None, **options):
-            page = await browser.new_page(**{"viewport": {"width": 1280, "height": 860}, **options})
+        async def open_page(api, fragment=None, *, guarded=False, **options):
+            options = {"viewport": {"width": 1280, "height": 860}, **options}
+            context = await stack.enter_async_context(await browser.new_context(**options))
+            await context.add_init_script(LASTING_NOTES + ("" if guarded else NO_PRESS_GUARD))
+            page = await context.new_page()
             page.on("pageerror", problems.append)
             page.on("dialog", problems.append)
             page.on("request", lambda r: r.url.startswith(api.address) or problems.append(r.url))

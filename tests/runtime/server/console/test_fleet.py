@@ -42,6 +42,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
         await expect(page.get_by_role("article")).to_have_count(3)
         await expect(card(page, "Ask").get_by_role("heading")).to_have_text(HOSTILE)
         await expect(page.locator(".tiles")).to_contain_text("Waiting3Failed1Quarantined1")
+        await expect(page.get_by_role("region", name="Failed")).to_contain_text("refused it.")
         assert (await harness.stats()).open_sessions == 0
         await audit(page, "inbox")
 
@@ -50,7 +51,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
         await expect(page.locator("article a:focus")).to_have_text(re.compile("Ask|Weigh"))
         await button(page, "Yes").click()
         await expect(page.get_by_role("article")).to_have_count(1)
-        await button(page, "Submit").click()
+        await button(page, "Send result").click()
         await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
         await button(page, "Release").click()
         await button(page, "Retry").click()

@@ -52,7 +52,8 @@ async def test_a_second_press_does_not_reach_what_took_the_place_of_the_first(
         tools=[tool(echo, needs_approval=True), ask_user],
         permission="ask",
     )
-    page, changes = await open_session(api, browse, *"abc", **(PHONE if hand == "finger" else {}))
+    device = PHONE if hand == "finger" else {}
+    page, changes = await open_session(api, browse, *"abc", guarded=True, **device)
     rows = page.locator("section.ask" if calls else ".queue li")
     await expect(rows).to_have_count(2)
     await expect(button(page, name).first).to_be_enabled()
@@ -77,6 +78,7 @@ async def test_a_second_press_does_not_reach_what_took_the_place_of_the_first(
     await settled(page)
     assert len(changes) == 1
 
+    await page.clock.run_for(900)
     await page.clock.resume()
     await button(page, name).click()
     await expect(rows).to_have_count(0)

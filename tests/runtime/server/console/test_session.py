@@ -11,9 +11,9 @@ from callboard.messages.conversation import Price
 from callboard.model import ModelError, TextDelta
 from callboard.testing import Reply, call
 from tests.support import echo, never, prompts, results
-from tests.support.accessibility import require_accessible
 from tests.support.console import (
     PHONE,
+    audit,
     button,
     open_session,
     photograph,
@@ -55,8 +55,7 @@ async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse
     assert api.token not in page.url
 
     await expect(page.get_by_label("Approval")).to_contain_text("sum(prices)")
-    await photograph(page, "approval")
-    await require_accessible(page)
+    await audit(page, "approval")
     await expect(button(page, "Approve")).to_be_enabled()
     await button(page, "Approve").press("Enter")
     await expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
@@ -85,8 +84,7 @@ async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse
     await send(page, "Then add a test for it.", "Follow up")
     await expect(page.get_by_label("Queue")).to_contain_text("Then add a test")
     await expect(button(page, "Copy")).to_be_visible()
-    await photograph(page, "console")
-    await require_accessible(page)
+    await audit(page, "console")
     await button(page, "Interrupt").click()
     await expect(transcript(page)).to_contain_text("Interrupted")
     await expect(transcript(page)).to_contain_text("Added.")
@@ -179,11 +177,10 @@ async def test_a_question_a_steer_and_a_background_task_on_a_dark_phone(console,
     assert "9000" in results(api.model.requests[-1])[0].text
     await send(page, "In the background.", "Steer")
     await expect(page.get_by_label("Queue")).to_contain_text("Steer")
-    await photograph(page, "phone")
     assert await page.evaluate("document.documentElement.scrollWidth") == 360
     state, cost = [await page.locator(part).bounding_box() for part in (".facts .state", ".usage")]
     assert state["x"] + state["width"] <= cost["x"]
-    await require_accessible(page)
+    await audit(page, "phone")
     steered.set()
 
     await page.get_by_role("button", name="Tasks").first.click()

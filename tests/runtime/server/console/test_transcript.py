@@ -11,8 +11,7 @@ from callboard import Agent, coding_tools, subagent, tool
 from callboard.model import ModelError
 from callboard.testing import Reply, call
 from tests.support import cut_log_after, echo, log_of, never, picture, prompts
-from tests.support.accessibility import require_accessible
-from tests.support.console import button, open_session, photograph, send, transcript
+from tests.support.console import audit, button, open_session, photograph, send, transcript
 from tests.support.long_logs import repeat_turn
 
 pytestmark = pytest.mark.slow
@@ -131,8 +130,7 @@ async def test_a_rewind_is_previewed_shown_and_undone(console, browse, work):
     assert not (work / "a.txt").exists()
     await page.reload()
     await expect(page.locator(".taken-back .prompt")).to_have_text(["second", "third"])
-    await photograph(page, "rewound")
-    await require_accessible(page)
+    await audit(page, "rewound")
 
     await button(page, "Undo").click()
     await button(dialog, "Undo").click()
@@ -150,9 +148,6 @@ async def test_agents_subagents_and_schedules(console, browse):
     first = call("subagent", prompt="Look into it.")
     api = await console(first, default=answer, tools=[subagent(background=True)], agents=agents)
     page, changes = await open_session(api, browse, "Go.")
-    offered = {"code": 0, "data": ["support", "billing"]}
-    await page.route("**/agents", lambda route: route.fulfill(json=offered))
-    await page.reload()
     await expect(page.locator(".steps .state")).to_have_text("In the background")
     await expect(page.locator(".activity")).to_have_count(0)
     await page.get_by_role("button", name="Tasks").click()
@@ -166,8 +161,7 @@ async def test_agents_subagents_and_schedules(console, browse):
     await button(page, "Add").click()
     schedules = page.get_by_role("region", name="Schedules").get_by_role("listitem")
     await expect(schedules).to_contain_text("Check the inbox.")
-    await photograph(page, "panel")
-    await require_accessible(page)
+    await audit(page, "panel")
     await button(page, "Cancel the schedule").click()
     await expect(schedules).to_have_count(0)
 
