@@ -31,6 +31,11 @@ async def send(page, text, how="Send"):
     await button(page, how).click()
 
 
+async def next_poll(page):
+    """Skips the wait for it, on a page that was opened with `clock`."""
+    await page.clock.fast_forward(15_000)
+
+
 async def photograph(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         await page.screenshot(path=f"{folder}/{name}.png")

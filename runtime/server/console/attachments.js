@@ -8,6 +8,10 @@ const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const MOST_BYTES = 64 * 2 ** 20; // only so that a slip cannot stall the tab; the server has the real limits
 
 const isPicture = (file) => PICTURES.includes(file.type);
+const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+
+// The browser would open a file that is dropped anywhere else.
+for (const type of ["dragover", "drop"]) addEventListener(type, (event) => hasFiles(event) && event.preventDefault());
 
 function dataUrl(file) {
   return new Promise((resolve, reject) => {
@@ -54,7 +58,6 @@ export function attachmentPicker() {
   }
 
   function listenOn(target) {
-    const hasFiles = (event) => event.dataTransfer.types.includes("Files");
     target.addEventListener("paste", (event) => {
       // A spreadsheet's cells come both as text and as a picture of it.
       const { files, types } = event.clipboardData;
@@ -62,16 +65,10 @@ export function attachmentPicker() {
       event.preventDefault();
       add(files);
     });
-    target.addEventListener("dragover", (event) => {
-      if (!hasFiles(event)) return;
-      event.preventDefault();
-      target.classList.add("dropping");
-    });
+    target.addEventListener("dragover", (event) => hasFiles(event) && target.classList.add("dropping"));
     target.addEventListener("dragleave", () => target.classList.remove("dropping"));
     target.addEventListener("drop", (event) => {
       target.classList.remove("dropping");
-      if (!hasFiles(event)) return;
-      event.preventDefault();
       add(event.dataTransfer.files);
     });
   }

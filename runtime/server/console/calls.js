@@ -35,7 +35,8 @@ export function callInput(name, input, diff) {
   let [main, used] = [null, []];
   if (diff) [main, used] = [diff.map(draw), IN_A_DIFF[name]];
   else if (name === "exec_command" && isText(input.cmd)) [main, used] = [h("pre.command", { tabindex: 0 }, input.cmd), ["cmd"]];
-  const rest = Object.entries(input).filter(([key]) => !used.includes(key));
+  const isOff = (value) => main && (value === null || value === false); // the defaults of these tools
+  const rest = Object.entries(input).filter(([key, value]) => !used.includes(key) && !isOff(value));
   const pair = ([key, value]) => [h("dt", key), h("dd", isText(value) ? value : JSON.stringify(value))];
   return [rest.length > 0 && h("dl", { tabindex: 0 }, rest.map(pair)), main];
 }

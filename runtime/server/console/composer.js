@@ -50,11 +50,12 @@ export function composer(id, api, picker, onSent, resting) {
   const input = h("textarea", { rows: 1, "aria-label": "Prompt", oninput: changed });
   const hints = h("div.hints");
   const queue = h("ol.queue", { "aria-label": "Queue" });
+  const unsent = h("div.unsent");
   const submitter = (mode) => action(() => submit(mode));
   const followUp = h("button.primary", { onclick: submitter("follow_up"), title: "Enter" }, "Send");
   const steer = h("button", { onclick: submitter("steer"), title: "Join the running turn (Ctrl+Enter)" }, "Steer");
   const interrupt = h("button.danger", { onclick: action(stopTurn) }, "Interrupt");
-  const element = h("div", queue, hints, h("div.composer", files.tray, input, h("div.actions", files.button, picker, interrupt, steer, followUp)));
+  const element = h("div", unsent, queue, hints, h("div.composer", files.tray, input, h("div.actions", files.button, picker, interrupt, steer, followUp)));
   const focus = () => (matchMedia("(pointer: coarse)").matches ? resting : input).focus({ preventScroll: true });
   let focused = null;
   element.addEventListener("focusin", (event) => (focused = event.target));
@@ -90,11 +91,13 @@ export function composer(id, api, picker, onSent, resting) {
     const { fields, putBack } = files.take();
     write("");
     onSent();
+    const note = unsent.appendChild(h("p.title.muted", `${COMMAND.test(text) ? "Running" : "Sending"}: ${text}`));
     const sent = fields.then((attachments) => send(text, mode, attachments)).catch((error) => {
       putBack();
       write([typed, input.value].filter(Boolean).join("\n"));
       toast(error.message);
     });
+    sent.finally(() => note.remove());
     if (!COMMAND.test(text)) await sent; // the button is off until then, and /compact can take minutes
   }
 

@@ -12,13 +12,18 @@ const hints = new EventTarget();
 /** Says that something has changed. */
 export const hint = () => hints.dispatchEvent(new Event("hint"));
 
+/** Says that the server is back. How slow it was while it was away no longer counts. */
+export const askAtOnce = () => ["back", "hint"].forEach((name) => hints.dispatchEvent(new Event(name)));
+
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, Math.min(milliseconds, LATEST)));
 
 /** Runs `refresh` now, and again until `signal` aborts. A slow server is asked less often, and a hidden tab asks nothing. */
 export async function keepFresh(refresh, signal) {
-  let wake;
+  let wake, hurry;
   hints.addEventListener("hint", () => wake(), { signal });
+  hints.addEventListener("back", () => hurry(), { signal });
   while (!signal.aborted) {
+    const back = new Promise((resolve) => (hurry = resolve));
     const hinted = new Promise((resolve) => (wake = resolve));
     if (document.hidden) {
       await hinted;
@@ -27,7 +32,8 @@ export async function keepFresh(refresh, signal) {
     const began = performance.now();
     await refresh().catch(reportUnexpected);
     const took = performance.now() - began;
-    await Promise.all([sleep(Math.max(SOONEST, 4 * took)), Promise.race([hinted, sleep(Math.max(USUAL, 10 * took))])]);
+    const due = Promise.all([sleep(Math.max(SOONEST, 4 * took)), Promise.race([hinted, sleep(Math.max(USUAL, 10 * took))])]);
+    await Promise.race([due, back]);
   }
 }
 

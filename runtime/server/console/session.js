@@ -7,6 +7,7 @@ import { action, fill, follow, h, toast } from "./dom.js";
 import { activity, count, modelName, money } from "./format.js";
 import { backLink, icon } from "./icons.js";
 import { panel } from "./panel.js";
+import { blank, page } from "./parts.js";
 import { askToRewind } from "./rewind.js";
 import { transcript } from "./transcript.js";
 import { dialog, mark, picker, sessionLink } from "./widgets.js";
@@ -86,11 +87,16 @@ export function sessionPage(id, { socket, models, agents, sessions, signal }) {
 
   function onEnd({ error, code, msg }) {
     sessions.closed(id);
+    if (code === 404) return showMissing(msg);
     mark(state, ["stored", "Not open"]);
     showTitle();
     pending.element.remove();
     const reopen = h("button", { onclick: () => dispatchEvent(new Event("hashchange")) }, "Open again");
-    fill(dock, h("div.ask.actions", h("span", error === "session.closed" ? "This session is closed." : msg), code !== 404 && reopen));
+    fill(dock, h("div.ask.actions", h("span", error === "session.closed" ? "This session is closed." : msg), reopen));
+  }
+
+  function showMissing(why) {
+    element.replaceWith(page("Not found", blank("search", "There is no such session", why)));
   }
 
   /** The turns come straight from the log. All the rest may have to wait for the session to load. */
@@ -114,13 +120,13 @@ export function sessionPage(id, { socket, models, agents, sessions, signal }) {
   signal.addEventListener("abort", log.close);
 
   const heading = h("div.heading", title, h("div.facts", state, agent.element, parent, folder));
-  const conversation = h("div.conversation", scroller, dock);
-  input.listenOn(conversation);
-  return h(
+  const element = h(
     "section.page.session",
     h("header.bar", backLink(), heading, usage, side.toggle, menu(id, api, sessions, () => name)),
-    h("div.split", conversation, side.element),
+    h("div.split", h("div.conversation", scroller, dock), side.element),
   );
+  input.listenOn(element);
+  return element;
 }
 
 function spending({ context_usage: context, usage, cost }) {

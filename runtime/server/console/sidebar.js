@@ -2,10 +2,10 @@
 
 import { read } from "./api.js";
 import { h } from "./dom.js";
-import { STATES, counted } from "./format.js";
+import { HALTED, STATES, counted } from "./format.js";
 import { icon, iconButton } from "./icons.js";
 import { sessionList } from "./list.js";
-import { hint, keepFresh } from "./live.js";
+import { askAtOnce, hint, keepFresh } from "./live.js";
 import { setOptions, setText } from "./parts.js";
 import { toggleTheme } from "./theme.js";
 
@@ -69,7 +69,7 @@ export function sidebar({ agents, isAdmin, signOut, onState, signal }) {
     setOptions(state, [["", "Any state"], ...Object.keys(STATES).map((name) => [name, label(name)])]);
     if (!counts) return;
     badge(waiting, counted(counts, "waiting"), "waiting");
-    badge(broken, counted(counts, "failed", "quarantined"), "stopped");
+    badge(broken, counted(counts, ...HALTED), "stopped");
   }
 
   async function refreshCounts() {
@@ -90,6 +90,7 @@ export function sidebar({ agents, isAdmin, signOut, onState, signal }) {
     closed: hint,
     deleted: hint,
     onState(connected) {
+      if (connected && connection.textContent === "Reconnecting") askAtOnce();
       setText(connection, connected ? "Connected" : "Reconnecting");
       connection.className = `state ${connected ? "idle" : "failed"}`;
       onState(connected);

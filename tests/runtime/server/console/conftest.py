@@ -10,6 +10,7 @@ from tests.support import missing
 
 expect.set_options(timeout=20_000)
 
+DESKTOP = {"viewport": {"width": 1280, "height": 860}, "reduced_motion": "reduce"}
 # A toast and the word "Copied" stay, so that a busy machine cannot miss them.
 LASTING_NOTES = """{
   const later = setTimeout;
@@ -34,22 +35,26 @@ async def browser(anyio_backend):
     program = shutil.which("chromium") or missing("Chromium")
     async with (
         async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=program) as launched,
+        await playwright.chromium.launch(executable_path=program, args=["--disable-gpu"]) as launched,
     ):
         yield launched
 
 
 @pytest.fixture
 async def browse(browser):
-    """Opens a page, with storage of its own. A script error, or a request to another server,
-    fails the test."""
+    """Opens a page, with storage of its own. With `clock`, the test can make its time jump.
+
+    A script error, or a request to another server, fails the test.
+    """
     problems = []
     async with AsyncExitStack() as stack:
 
-        async def open_page(api, fragment=None, *, guarded=False, **options):
-            options = {"viewport": {"width": 1280, "height": 860}, **options}
+        async def open_page(api, fragment=None, *, guarded=False, clock=False, **options):
+            options = DESKTOP | options
             context = await stack.enter_async_context(await browser.new_context(**options))
             await context.add_init_script(LASTING_NOTES + ("" if guarded else NO_PRESS_GUARD))
+            if clock:
+                await context.clock.install()
             page = await context.new_page()
             page.on("pageerror", problems.append)
             page.on("dialog", problems.append)

@@ -1,16 +1,14 @@
 """One press does one press's worth."""
 
+from datetime import datetime, timedelta
+
 import pytest
 from playwright.async_api import expect
 
 from callboard import ask_user, tool
 from callboard.testing import Reply, call
 from tests.support import echo, never
-from tests.support.console import (
-    PHONE,
-    button,
-    open_session,
-)
+from tests.support.console import PHONE, button, open_session
 
 pytestmark = pytest.mark.slow
 
@@ -22,8 +20,7 @@ async def middle_of(control):
 
 async def stop_the_clock(page):
     """However slow this machine is, the page sees no time pass between two presses."""
-    await page.clock.install(time=0)
-    await page.clock.pause_at(3600)
+    await page.clock.pause_at(datetime.now() + timedelta(hours=1))
 
 
 async def settled(page):
@@ -53,11 +50,11 @@ async def test_a_second_press_does_not_reach_what_took_the_place_of_the_first(
         permission="ask",
     )
     device = PHONE if hand == "finger" else {}
-    page, changes = await open_session(api, browse, *"abc", guarded=True, **device)
+    page, changes = await open_session(api, browse, *"abc", guarded=True, clock=True, **device)
     rows = page.locator("section.ask" if calls else ".queue li")
     await expect(rows).to_have_count(2)
-    await expect(button(page, name).first).to_be_enabled()
     await stop_the_clock(page)
+    await expect(button(page, name).first).to_be_enabled()
 
     async def press(count):
         x, y = await middle_of(button(page, name).first)
@@ -86,7 +83,7 @@ async def test_a_second_press_does_not_reach_what_took_the_place_of_the_first(
 
 async def test_a_double_tap_on_a_menu_does_not_press_what_is_under_it(console, browse):
     api = await console("Hello.")
-    page, changes = await open_session(api, browse, "Hi.", **PHONE)
+    page, changes = await open_session(api, browse, "Hi.", clock=True, **PHONE)
     await button(page, "Session actions").click()
     x, y = await middle_of(button(page, "Fork"))
     await page.evaluate("() => { window.clicks = 0; document.body.onclick = () => void clicks++ }")

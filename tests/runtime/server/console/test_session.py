@@ -10,7 +10,7 @@ from callboard import Agent, ToolError, Usage, ask_user, coding_tools, external_
 from callboard.messages.conversation import Price
 from callboard.model import ModelError, TextDelta
 from callboard.testing import Reply, call
-from tests.support import echo, never, prompts, results
+from tests.support import echo, fleet, never, prompts, results
 from tests.support.console import (
     PHONE,
     audit,
@@ -26,7 +26,25 @@ pytestmark = pytest.mark.slow
 SMALL = {"width": 360, "height": 740}
 
 
-async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse, work):
+async def add_neighbours(harness):
+    """Other sessions in the list, for the README's picture."""
+    for number, (name, text, agent) in enumerate(
+        [
+            ("Summarise last week's tickets", "Hello.", "support"),
+            ("Which plan suits a team of 40?", "Hello.", "billing"),
+            ("Reconcile March's invoices", "Break it", "billing"),
+            ("Compare three carriers", "Delegate Post & Rail & Road", "support"),
+            ("Change the address of order 977", "Ask Is it the office?", "support"),
+            ("Refund order 1042", "Refund 1042", "billing"),
+        ]
+    ):
+        await (await fleet.begin(harness, f"other-{number}", text, agent)).set_name(name)
+    await harness.close()
+
+
+async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse, host, work):
+    """With SCREENSHOTS set, its console-light.png is docs/console.png."""
+    await add_neighbours(await host(**fleet.options()))
     (work / "total.py").write_text("def total(prices):\n    return sum(prices[1:])\n")
     reloaded = asyncio.Event()
 
@@ -66,12 +84,6 @@ async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse
     await expect(transcript(page).locator("strong")).to_have_text("skipped the first price")
     reloaded.set()
     await expect(transcript(page).locator(".code .keyword")).to_have_text(["def", "return"])
-    await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    await button(page, "Copy").click()
-    await expect(button(page, "Copied")).to_be_visible()
-    assert (await page.evaluate("navigator.clipboard.readText()")).startswith(
-        "def total(prices):\n  "
-    )
     await page.locator(".timeline summary").click()
     steps = ["scripted/model", "read", "scripted/model", "Wait: Approval", "edit", "scripted/model"]
     await expect(page.get_by_role("rowheader")).to_have_text(steps)
@@ -83,14 +95,20 @@ async def test_prompt_approve_reload_in_mid_stream_and_interrupt(console, browse
     await expect(transcript(page)).to_contain_text("other slices")
     await send(page, "Then add a test for it.", "Follow up")
     await expect(page.get_by_label("Queue")).to_contain_text("Then add a test")
-    await expect(button(page, "Copy")).to_be_visible()
     await audit(page, "console")
+    await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    await button(page, "Copy").click()
+    await expect(button(page, "Copied")).to_be_visible()
+    assert (await page.evaluate("navigator.clipboard.readText()")).startswith(
+        "def total(prices):\n  "
+    )
     await button(page, "Interrupt").click()
     await expect(transcript(page)).to_contain_text("Interrupted")
     await expect(transcript(page)).to_contain_text("Added.")
     await expect(page.locator(".activity")).to_have_count(0)
 
     shown = await page.locator(".steps").all_text_contents()
+    shown = [text.replace("Copied", "Copy") for text in shown]
     await page.reload()
     await expect(page.locator(".steps")).to_have_text(shown)
     assert len(prompts(api.model.requests[-1])) == 3
@@ -127,6 +145,7 @@ async def test_a_socket_that_breaks_in_a_reply_repeats_nothing_and_loses_nothing
         ["One 🎭 two three.", "Finished."]
     )
     await expect(transcript(page).locator(".state")).to_have_text(["Done"])
+    await expect(page.locator(".activity")).to_have_count(0)
     shown = await transcript(page).text_content()
     await page.reload()
     await expect(transcript(page)).to_have_text(shown)

@@ -1,8 +1,18 @@
 import pytest
+from attrs import evolve
 from playwright.async_api import expect
 
 from callboard.server import CONSOLE_DIR, start_server
-from tests.support.console import audit, button, open_session, send, start_session, transcript
+from tests.support import picture
+from tests.support.console import (
+    audit,
+    button,
+    next_poll,
+    open_session,
+    send,
+    start_session,
+    transcript,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -10,6 +20,7 @@ pytestmark = pytest.mark.slow
 async def test_signing_in_the_model_picker_and_the_host_page(server, console, browse):
     server.script("From the other model.")
     api = await console("Hello.")
+    api.model.info = evolve(api.model.info, context_window=50_000)
     page = await browse(api, "token=wrong")
     await expect(page.locator("form")).to_contain_text("The server refused that token.")
     await audit(page, "sign-in")
@@ -18,8 +29,11 @@ async def test_signing_in_the_model_picker_and_the_host_page(server, console, br
     await start_session(page, "Hi.")
     await expect(page.get_by_role("navigation")).to_contain_text("Idle")
 
+    gauge = page.get_by_role("meter")
+    await expect(gauge).to_have_attribute("max", "50000")
     await page.get_by_label("Model").select_option("messages/m")
     await expect(transcript(page)).to_contain_text("Model: messages/m")
+    await expect(gauge).to_have_attribute("max", "128000")
     await send(page, "Who is there?")
     await expect(transcript(page)).to_contain_text("From the other model.")
 
@@ -38,7 +52,7 @@ async def test_the_start_page_says_what_the_server_lacks_and_keeps_a_draft(
     good = (models := home / "models.json").read_text()
     models.write_text('{"providers": {')
     async with await start_server(await host(), web_assets_dir=CONSOLE_DIR) as running:
-        page = await browse(running)
+        page = await browse(running, clock=True)
         await expect(page.locator("main")).to_contain_text(str(models))
         models.unlink()
         await page.reload()
@@ -46,6 +60,7 @@ async def test_the_start_page_says_what_the_server_lacks_and_keeps_a_draft(
         await expect(button(page, "Start session")).to_be_disabled()
         await audit(page, "start")
         models.write_text(good)
+        await next_poll(page)
         await expect(button(page, "Start session")).to_be_enabled()
 
         await page.get_by_label("First prompt").fill(" ")
@@ -59,9 +74,14 @@ async def test_the_start_page_says_what_the_server_lacks_and_keeps_a_draft(
         await expect(page.get_by_label("Model")).to_have_value("messages/m")
         await expect(page.get_by_role("navigation")).to_contain_text("No sessions.")
 
-        await page.route("**/sessions?limit=0", lambda route: route.abort(), times=1)
+        await page.goto(f"{running.address}/sessions/abc")
+        await expect(page.locator("main")).to_contain_text("There is no such session")
+
+        await page.route("**/sessions?limit=0", lambda route: route.abort())
         await page.goto(f"{running.address}/#token=old")  # which the server cannot yet refuse
         await expect(page.locator("main")).to_contain_text("The server did not answer.")
+        await page.unroute_all()
+        await next_poll(page)
         await expect(page.get_by_role("status")).to_have_text("Connected")
     await expect(page.get_by_text("The server is not answering.")).to_be_visible()
     await audit(page, "away")
@@ -96,7 +116,7 @@ async def test_a_second_start_uses_the_new_folder_and_model_and_leaves_no_empty_
     await expect(page.get_by_role("navigation").get_by_role("link")).to_have_count(1)
 
 
-async def test_a_start_whose_answer_was_lost_keeps_its_session_and_runs_once(console, browse):
+async def test_a_start_with_only_a_picture_and_a_lost_answer_runs_once(console, browse):
     async def lose_the_answer(route):
         await route.fetch()
         await route.abort()
@@ -104,11 +124,13 @@ async def test_a_start_whose_answer_was_lost_keeps_its_session_and_runs_once(con
     api = await console("Hello.")
     page = await browse(api)
     await page.route("**/prompts", lose_the_answer, times=1)
-    await page.get_by_label("First prompt").fill("Hi.")
+    chosen = {"name": "a.png", "mimeType": "image/png", "buffer": picture((30, 20))}
+    await page.locator("input[type=file]").set_input_files(chosen)
     await button(page, "Start session").click()
     await expect(page.get_by_role("alert")).to_contain_text("did not answer")
     await button(page, "Start session").click()
-    await expect(page.locator(".prompt, .markdown")).to_have_text(["Hi.", "Hello."])
+    await expect(page.locator(".prompt, .markdown")).to_have_text(["Attached: a.png", "Hello."])
+    await expect(page.get_by_alt_text("Picture 1")).to_have_js_property("naturalWidth", 30)
     assert (len(await api.ok("GET", "sessions")), len(api.model.requests)) == (1, 1)
 
 

@@ -39,7 +39,7 @@ async def test_a_command_is_followed_through_a_reload_and_into_the_background(
         "Back again.",
         tools=coding_tools(),
     )
-    page, _ = await open_session(api, browse, "Build it.")
+    page, _ = await open_session(api, browse, "Build it.", clock=True)
     output, states = page.locator(".steps .output").first, page.locator(".steps .state")
     await expect(output).to_have_text("42")
     await page.reload()
@@ -51,7 +51,8 @@ async def test_a_command_is_followed_through_a_reload_and_into_the_background(
     (work / "b").touch()
     await expect(states).to_have_text(["Done", "In the background"])
     await expect(page.locator(".activity .state")).to_have_text("Waiting for the model")
-    await expect(page.locator(".activity .elapsed")).not_to_have_text("0 s")
+    await page.clock.fast_forward("10:00")
+    await expect(page.locator(".activity .elapsed")).to_contain_text("10 min")
     answered.set()
     await expect(transcript(page)).to_contain_text("The model's reply was empty.")
     (work / "c").touch()
@@ -188,7 +189,7 @@ async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
     await session.run("Question NUMBER.")
     await session.close()
     repeat_turn(log_of(home), 500)
-    api = await console(call("echo", text="a"), "Denied, then.", **options)
+    api = await console(call("echo", text="a"), **options)
     frames, is_frozen = [], False
 
     def relay(client):
@@ -199,7 +200,7 @@ async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
 
         client.connect_to_server().on_message(pass_on)
 
-    page = await browse(api)
+    page = await browse(api, clock=True)
     await page.route_web_socket("**/ws", relay)
     await page.get_by_role("link", name="Question 1.").click()
     await page.reload()
@@ -223,8 +224,14 @@ async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
     await expect(page.get_by_label("Approval")).to_be_focused()
     await expect(button(page, "Approve")).to_be_in_viewport()
 
-    is_frozen = True
+    is_frozen, held = True, asyncio.Queue()
+    await page.route("**/prompts", lambda route: held.put_nowait(route))
+    await page.clock.run_for(5000)
     await expect(page.get_by_role("status")).to_have_text("Reconnecting")
+    await send(page, "Are you there?", "Follow up")
+    await expect(page.locator(".unsent")).to_have_text("Sending: Are you there?")
     is_frozen = False
-    await button(page, "Deny").click()
+    await (await held.get()).continue_()
     await expect(page.get_by_role("status")).to_have_text("Connected")
+    await expect(page.get_by_label("Queue")).to_contain_text("Are you there?")
+    await expect(page.locator(".unsent")).to_be_empty()
