@@ -31,9 +31,9 @@ async def send(page, text, how="Send"):
     await button(page, how).click()
 
 
-async def next_poll(page):
-    """Skips the wait for it, on a page that was opened with `clock`."""
-    await page.clock.fast_forward(15_000)
+async def look_again(page):
+    """A tab that comes into view asks the server at once, and need not wait for its next poll."""
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 async def photograph(page, name):

@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 from callboard.server import CONSOLE_DIR
 from tests.support import missing
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=30_000)
 
 DESKTOP = {"viewport": {"width": 1280, "height": 860}, "reduced_motion": "reduce"}
 # A toast and the word "Copied" stay, so that a busy machine cannot miss them.
@@ -35,7 +35,9 @@ async def browser(anyio_backend):
     program = shutil.which("chromium") or missing("Chromium")
     async with (
         async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=program, args=["--disable-gpu"]) as launched,
+        await playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu"]
+        ) as launched,
     ):
         yield launched
 

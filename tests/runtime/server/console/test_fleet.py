@@ -12,7 +12,7 @@ from playwright.async_api import expect
 
 from callboard.server import CONSOLE_DIR, Grant, create_app, start_server
 from tests.support import fleet
-from tests.support.console import PHONE, audit, button, next_poll, transcript
+from tests.support.console import PHONE, audit, button, look_again, transcript
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +37,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
 
     harness = await host(**fleet.options(), recovery="off")  # so only the console could load one
     async with await start_server(harness, web_assets_dir=CONSOLE_DIR) as server:
-        page = await browse(server, clock=True)
+        page = await browse(server)
         await page.get_by_role("link", name="Inbox 2 stopped 3 waiting").click()
         await expect(page.get_by_role("article")).to_have_count(3)
         await expect(card(page, "Ask").get_by_role("heading")).to_have_text(HOSTILE)
@@ -64,7 +64,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
             await anext(e async for e in events if getattr(e.payload, "source", "") == "retry")
 
         await fleet.begin(await host(**fleet.options()), "late", "Refund 9")  # on another host
-        await next_poll(page)
+        await look_again(page)
         await expect(card(page, "Refund 9")).to_contain_text("Allow refund?")
 
 
@@ -82,7 +82,7 @@ async def test_the_list_searches_all_follows_another_replica_and_works_by_keyboa
     source = await fleet.begin(other, "source", "Delegate Look & Delegate Dig")
     harness = await host(**fleet.options(), store=url)
     async with await start_server(harness, web_assets_dir=CONSOLE_DIR) as server:
-        page = await browse(server, clock=True)
+        page = await browse(server)
         await page.route("**/sessions?children=false&limit=101", shorten)
         await page.get_by_label("Search sessions").fill("need")
         await expect(rows(page)).to_contain_text(["Find the needle"])
@@ -112,11 +112,10 @@ async def test_the_list_searches_all_follows_another_replica_and_works_by_keyboa
         await source.fork()
         await old.set_name("Renamed")
         await old.prompt("Refund 9")
-        await next_poll(page)
-        await expect(rows(page).first).to_contain_text("Fork")
+        await expect(rows(page).first).to_contain_text("Fork")  # found by polling
         await expect(rows(page).nth(107)).to_have_text("RenamednowWaitingbilling")
         await other.delete_sessions(metadata={"bulk": 1})
-        await next_poll(page)
+        await look_again(page)
         await expect(rows(page)).to_have_count(3)
         await page.get_by_label("Filter by agent").select_option("support")
         await expect(rows(page)).to_have_count(2)

@@ -7,7 +7,7 @@ from tests.support import picture
 from tests.support.console import (
     audit,
     button,
-    next_poll,
+    look_again,
     open_session,
     send,
     start_session,
@@ -60,7 +60,7 @@ async def test_the_start_page_says_what_the_server_lacks_and_keeps_a_draft(
         await expect(button(page, "Start session")).to_be_disabled()
         await audit(page, "start")
         models.write_text(good)
-        await next_poll(page)
+        await look_again(page)
         await expect(button(page, "Start session")).to_be_enabled()
 
         await page.get_by_label("First prompt").fill(" ")
@@ -81,7 +81,7 @@ async def test_the_start_page_says_what_the_server_lacks_and_keeps_a_draft(
         await page.goto(f"{running.address}/#token=old")  # which the server cannot yet refuse
         await expect(page.locator("main")).to_contain_text("The server did not answer.")
         await page.unroute_all()
-        await next_poll(page)
+        await page.clock.fast_forward(2000)
         await expect(page.get_by_role("status")).to_have_text("Connected")
     await expect(page.get_by_text("The server is not answering.")).to_be_visible()
     await audit(page, "away")
