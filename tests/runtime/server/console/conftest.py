@@ -10,6 +10,10 @@ from tests.support import missing
 
 expect.set_options(timeout=30_000)
 
+# Chromium would load two pages for the address bar of each window. This list of features
+# replaces Playwright's, so it repeats those that bear on input and navigation.
+UNWANTED = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PaintHolding,RenderDocument,HttpsUpgrades"
+FLAGS = ["--disable-gpu", f"--disable-features={UNWANTED},MediaRouter,OptimizationHints,Translate"]
 DESKTOP = {"viewport": {"width": 1280, "height": 860}, "reduced_motion": "reduce"}
 # A toast and the word "Copied" stay, so that a busy machine cannot miss them.
 LASTING_NOTES = """{
@@ -36,7 +40,7 @@ async def browser(anyio_backend):
     async with (
         async_playwright() as playwright,
         await playwright.chromium.launch(
-            executable_path=program, args=["--disable-gpu"]
+            executable_path=program, args=FLAGS
         ) as launched,
     ):
         yield launched
