@@ -31,6 +31,11 @@ async def send(page, text, how="Send"):
     await button(page, how).click()
 
 
+async def look_again(page):
+    """A tab that comes into view asks the server at once, and need not wait for its next poll."""
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 async def photograph(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         await page.screenshot(path=f"{folder}/{name}.png")

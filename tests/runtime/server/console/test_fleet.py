@@ -12,7 +12,7 @@ from playwright.async_api import expect
 
 from callboard.server import CONSOLE_DIR, Grant, create_app, start_server
 from tests.support import fleet
-from tests.support.console import PHONE, audit, button, transcript
+from tests.support.console import PHONE, audit, button, look_again, transcript
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +42,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
         await expect(page.get_by_role("article")).to_have_count(3)
         await expect(card(page, "Ask").get_by_role("heading")).to_have_text(HOSTILE)
         await expect(page.locator(".tiles")).to_contain_text("Waiting3Failed1Quarantined1")
+        await expect(page.get_by_role("region", name="Failed")).to_contain_text("refused it.")
         assert (await harness.stats()).open_sessions == 0
         await audit(page, "inbox")
 
@@ -50,7 +51,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
         await expect(page.locator("article a:focus")).to_have_text(re.compile("Ask|Weigh"))
         await button(page, "Yes").click()
         await expect(page.get_by_role("article")).to_have_count(1)
-        await button(page, "Submit").click()
+        await button(page, "Send result").click()
         await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
         await button(page, "Release").click()
         await button(page, "Retry").click()
@@ -63,6 +64,7 @@ async def test_the_inbox_has_every_wait_after_a_restart_and_answers_it(host, bro
             await anext(e async for e in events if getattr(e.payload, "source", "") == "retry")
 
         await fleet.begin(await host(**fleet.options()), "late", "Refund 9")  # on another host
+        await look_again(page)
         await expect(card(page, "Refund 9")).to_contain_text("Allow refund?")
 
 
@@ -110,9 +112,10 @@ async def test_the_list_searches_all_follows_another_replica_and_works_by_keyboa
         await source.fork()
         await old.set_name("Renamed")
         await old.prompt("Refund 9")
-        await expect(rows(page).first).to_contain_text("Fork")
+        await expect(rows(page).first).to_contain_text("Fork")  # found by polling
         await expect(rows(page).nth(107)).to_have_text("RenamednowWaitingbilling")
         await other.delete_sessions(metadata={"bulk": 1})
+        await look_again(page)
         await expect(rows(page)).to_have_count(3)
         await page.get_by_label("Filter by agent").select_option("support")
         await expect(rows(page)).to_have_count(2)

@@ -11,8 +11,7 @@ from callboard import Agent, coding_tools, subagent, tool
 from callboard.model import ModelError
 from callboard.testing import Reply, call
 from tests.support import cut_log_after, echo, log_of, never, picture, prompts
-from tests.support.accessibility import require_accessible
-from tests.support.console import button, open_session, photograph, send, transcript
+from tests.support.console import audit, button, open_session, photograph, send, transcript
 from tests.support.long_logs import repeat_turn
 
 pytestmark = pytest.mark.slow
@@ -40,7 +39,7 @@ async def test_a_command_is_followed_through_a_reload_and_into_the_background(
         "Back again.",
         tools=coding_tools(),
     )
-    page, _ = await open_session(api, browse, "Build it.")
+    page, _ = await open_session(api, browse, "Build it.", clock=True)
     output, states = page.locator(".steps .output").first, page.locator(".steps .state")
     await expect(output).to_have_text("42")
     await page.reload()
@@ -52,7 +51,8 @@ async def test_a_command_is_followed_through_a_reload_and_into_the_background(
     (work / "b").touch()
     await expect(states).to_have_text(["Done", "In the background"])
     await expect(page.locator(".activity .state")).to_have_text("Waiting for the model")
-    await expect(page.locator(".activity .elapsed")).not_to_have_text("0 s")
+    await page.clock.fast_forward("10:00")
+    await expect(page.locator(".activity .elapsed")).to_contain_text("10 min")
     answered.set()
     await expect(transcript(page)).to_contain_text("The model's reply was empty.")
     (work / "c").touch()
@@ -131,8 +131,7 @@ async def test_a_rewind_is_previewed_shown_and_undone(console, browse, work):
     assert not (work / "a.txt").exists()
     await page.reload()
     await expect(page.locator(".taken-back .prompt")).to_have_text(["second", "third"])
-    await photograph(page, "rewound")
-    await require_accessible(page)
+    await audit(page, "rewound")
 
     await button(page, "Undo").click()
     await button(dialog, "Undo").click()
@@ -150,9 +149,6 @@ async def test_agents_subagents_and_schedules(console, browse):
     first = call("subagent", prompt="Look into it.")
     api = await console(first, default=answer, tools=[subagent(background=True)], agents=agents)
     page, changes = await open_session(api, browse, "Go.")
-    offered = {"code": 0, "data": ["support", "billing"]}
-    await page.route("**/agents", lambda route: route.fulfill(json=offered))
-    await page.reload()
     await expect(page.locator(".steps .state")).to_have_text("In the background")
     await expect(page.locator(".activity")).to_have_count(0)
     await page.get_by_role("button", name="Tasks").click()
@@ -166,8 +162,7 @@ async def test_agents_subagents_and_schedules(console, browse):
     await button(page, "Add").click()
     schedules = page.get_by_role("region", name="Schedules").get_by_role("listitem")
     await expect(schedules).to_contain_text("Check the inbox.")
-    await photograph(page, "panel")
-    await require_accessible(page)
+    await audit(page, "panel")
     await button(page, "Cancel the schedule").click()
     await expect(schedules).to_have_count(0)
 
@@ -194,7 +189,7 @@ async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
     await session.run("Question NUMBER.")
     await session.close()
     repeat_turn(log_of(home), 500)
-    api = await console(call("echo", text="a"), "Denied, then.", **options)
+    api = await console(call("echo", text="a"), **options)
     frames, is_frozen = [], False
 
     def relay(client):
@@ -205,7 +200,7 @@ async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
 
         client.connect_to_server().on_message(pass_on)
 
-    page = await browse(api)
+    page = await browse(api, clock=True)
     await page.route_web_socket("**/ws", relay)
     await page.get_by_role("link", name="Question 1.").click()
     await page.reload()
@@ -229,8 +224,14 @@ async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
     await expect(page.get_by_label("Approval")).to_be_focused()
     await expect(button(page, "Approve")).to_be_in_viewport()
 
-    is_frozen = True
+    is_frozen, held = True, asyncio.Queue()
+    await page.route("**/prompts", lambda route: held.put_nowait(route))
+    await page.clock.run_for(5000)
     await expect(page.get_by_role("status")).to_have_text("Reconnecting")
+    await send(page, "Are you there?", "Follow up")
+    await expect(page.locator(".unsent")).to_have_text("Sending: Are you there?")
     is_frozen = False
-    await button(page, "Deny").click()
+    await (await held.get()).continue_()
     await expect(page.get_by_role("status")).to_have_text("Connected")
+    await expect(page.get_by_label("Queue")).to_contain_text("Are you there?")
+    await expect(page.locator(".unsent")).to_be_empty()
