@@ -26,10 +26,17 @@ _AS_TYPED = re.compile(
     | \*\*/\*+(?=[\w.]) | (?<=/)\*+(?=[/.]\S)  # tests/**/*.py
     | (?<!\*)\*(?=\.\w)                      # *.py
     | (?<=[A-Za-z0-9])\*+(?=[A-Za-z0-9])     # 2*3*4
+    | (?<=\w)\\(?=\.[A-Za-z])                # C:\me\.config
     """,
     re.VERBOSE,
 )
-_URL = re.compile(r"(https?://[^\s<>\"]{0,500}[^\s<>\".,;:!?)\]'])")
+_URL = re.compile(
+    r"(https?://[^\s<>\"(]{1,500}\([\w%-]{1,80}\)(?![\w/#?&-])"  # /wiki/Python_(language)
+    r"|https?://[^\s<>\"]{0,500}[^\s<>\".,;:!?)\]'])"
+)
+_BREAK = re.compile(r"<br ?/?>")  # a table's cell has no other way to begin a line
+_TASKS = {"[ ] ": "☐ ", "[x] ": "☑ ", "[X] ": "☑ "}
+_ALERT = re.compile(r"\[!(NOTE|TIP|IMPORTANT|WARNING|CAUTION)\]")
 _LINKED = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _HEADINGS = {"h1": "h2", "h2": "h3", "h3": "h4", "h4": "h5", "h5": "h6"}  # the page has the h1
 
@@ -61,7 +68,7 @@ def _parser() -> MarkdownIt:
     parser = MarkdownIt("js-default").disable("reference")
     parser.block.ruler.before("table", "bounds", _within_bounds, {"alt": ["blockquote"]})
     parser.inline.ruler.before("newline", "bounds", _within_bounds)
-    parser.inline.ruler.before("emphasis", "as_typed", _as_typed)
+    parser.inline.ruler.before("escape", "as_typed", _as_typed)
     return parser
 
 
@@ -99,8 +106,23 @@ def _tree(tokens: Sequence[Token], env: dict[str, float]) -> list[Node]:
         elif token.nesting < 0:
             stack.pop()
         else:
+            _read_github_marks(token, stack)
             stack[-1] += _leaf(token, env, in_link=any(each[0] == "a" for each in stack[1:]))
     return stack[0]
+
+
+def _read_github_marks(token: Token, stack: list[list[Any]]) -> None:
+    """Task lists and alerts, which models write and the parser does not know."""
+    if token.type != "inline":
+        return
+    text, around = token.content, [each[0] for each in stack[1:][-2:]]
+    if "li" in around and text[:4] in _TASKS:
+        token.content = _TASKS[text[:4]] + text[4:]
+    elif "blockquote" in around and (alert := _ALERT.match(text)):
+        token.content = f"**{alert[1].title()}**{text[alert.end() :]}"
+    elif "tr" in around:
+        parts = text.split("`")  # every other part is code
+        token.content = "`".join(p if n % 2 else _BREAK.sub("\n", p) for n, p in enumerate(parts))
 
 
 def _opened(token: Token) -> list[Any]:

@@ -26,6 +26,7 @@ def of_class(nodes, kind):
         "__init__.py and __main__.py",
         "tests/**/*.py and src/**/*.js, or **/*.md and **/*.txt",
         "*.py, a/*.c and b/*.h",
+        r"C:\Users\me\.config",
         "2*3*4 and 2**3**4",
         "<b onclick=x>a</b> <script>1</script>",
         "[a]: https://example.org/hidden",
@@ -40,6 +41,16 @@ def test_it_is_shown_as_typed(typed):
     nodes = markdown.render(typed)
     assert text_of(nodes) == typed
     assert {node[0] for node in elements(nodes)} <= {"p", "a"}
+
+
+def test_task_lists_alerts_breaks_in_cells_and_addresses_with_brackets():
+    nodes = markdown.render(
+        "- [x] a\n- [ ] b\n\n> [!NOTE]\n> c\n\n| d<br>e `<br>` |\n|-|\n\n"
+        "https://e.org/F_(g). (https://e.org/h)"
+    )
+    assert [text_of([node]) for node in nodes[:3]] == ["☑ a☐ b", "Note\nc", "d\ne <br>"]
+    links = [node[1]["href"] for node in elements(nodes) if node[0] == "a"]
+    assert links == ["https://e.org/F_(g)", "https://e.org/h"]
 
 
 def test_markup_becomes_elements_and_a_picture_only_a_link():

@@ -39,9 +39,7 @@ async def browser(anyio_backend):
     program = shutil.which("chromium") or missing("Chromium")
     async with (
         async_playwright() as playwright,
-        await playwright.chromium.launch(
-            executable_path=program, args=FLAGS
-        ) as launched,
+        await playwright.chromium.launch(executable_path=program, args=FLAGS) as launched,
     ):
         yield launched
 
