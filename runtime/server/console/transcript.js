@@ -58,7 +58,9 @@ export function transcript(scroller, readTurns, page) {
       dim(id);
     }
     const fromEnd = scroller.scrollHeight - scroller.scrollTop;
-    turns.prepend(older);
+    const begun = elements.get(loaded.joins)?.querySelector(".steps"); // a long turn comes in pieces
+    if (begun) begun.prepend(...older.querySelectorAll(".steps > *"));
+    else turns.prepend(older);
     offerEarlier(loaded);
     scroller.scrollTop = scroller.scrollHeight - fromEnd;
   }

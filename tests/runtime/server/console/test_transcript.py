@@ -9,6 +9,7 @@ from playwright.async_api import expect
 
 from callboard import Agent, coding_tools, subagent, tool
 from callboard.model import ModelError
+from callboard.server import stretches
 from callboard.testing import Reply, call
 from tests.support import cut_log_after, echo, log_of, never, picture, prompts
 from tests.support.console import audit, button, open_session, photograph, send, transcript
@@ -235,3 +236,17 @@ async def test_a_long_session_opens_at_its_end_and_a_frozen_server_shows(
     await expect(page.get_by_role("status")).to_have_text("Connected")
     await expect(page.get_by_label("Queue")).to_contain_text("Are you there?")
     await expect(page.locator(".unsent")).to_be_empty()
+
+
+async def test_the_pieces_of_a_long_turn_are_joined(console, browse, scripted, monkeypatch):
+    steps = [Reply(f"Step {n}.", calls=[call("echo", text=str(n))]) for n in range(9)]
+    session, _ = await scripted(*steps, "Step 9.", tools=[echo])
+    await session.run("Count.")
+    await session.close()
+    monkeypatch.setattr(stretches, "TOO_MANY", 20)
+    page = await browse(await console())
+    await page.get_by_role("link", name="Count.").click()
+    await expect(page.get_by_text("Step 9.")).to_be_visible()
+    await page.get_by_role("region", name="Conversation").evaluate("e => { e.scrollTop = 0 }")
+    await expect(page.locator(".steps .markdown")).to_have_text([f"Step {n}." for n in range(10)])
+    await expect(page.locator(".steps:has(.markdown)")).to_have_count(1)
