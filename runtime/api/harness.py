@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from attrs import evolve
 
@@ -114,6 +114,18 @@ class Harness:
             raise invalid_argument("host_limits must be a HostLimits.")
         if not (tracing is None or isinstance(tracing, Tracer)) or isinstance(tracing, type):
             raise invalid_argument("tracing must be a callboard.otel.Tracing().")
+        self._arguments: dict[str, Any] = {
+            "home_dir": home_dir,
+            "store": store,
+            "durability": durability,
+            "agents": agents,
+            "recovery": recovery,
+            "configure": configure,
+            "idle_timeout": idle_timeout,
+            "host_limits": host_limits,
+            "tracing": tracing,
+            **defaults,
+        }
         self.home_dir = Path(home_dir).expanduser().absolute() if home_dir else default_home()
         settings = checked(defaults, Defaults)
         hooks, servers = settings.pop("hooks", ()), settings.pop("mcp_servers", {})
@@ -364,6 +376,11 @@ class Harness:
 def host_of(harness: Harness) -> HostPort:
     """How an adapter that was given a Harness reaches its host."""
     return harness._registry  # noqa: SLF001
+
+
+def arguments_of(harness: Harness) -> dict[str, Any]:
+    """What it was made with."""
+    return dict(harness._arguments)  # noqa: SLF001
 
 
 async def _check_auth(session: OpenSession) -> None:
