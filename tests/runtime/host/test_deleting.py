@@ -139,7 +139,7 @@ async def test_bad_filters_delete_nothing(host):
 
 
 async def test_a_session_that_another_process_holds_does_not_stop_the_rest(host):
-    one, other = await host(), await host()
+    one, other = await host(ScriptedModel()), await host()
     await one.create_session(id="held", metadata={"a": 1})
     await other.create_session(id="free", metadata={"a": 1})
     with fails("session.locked", "Deleted 1, but not 1. Session held"):

@@ -94,7 +94,7 @@ async def test_damage_in_the_middle_costs_only_that_line(log, host, damage):
 
 async def test_a_repaired_log_is_still_locked(log, host):
     log.write_bytes(log.read_bytes() + b"torn")
-    await (await host()).resume_session("s")
+    await (await host(ScriptedModel())).resume_session("s")
     with fails("session.locked"):
         await (await host()).resume_session("s")
 
@@ -134,7 +134,7 @@ async def test_a_newer_format_is_refused_untouched(log, host):
 
 
 async def test_a_second_writer_is_refused_while_readers_work(log, host):
-    first, second = await host(), await host()
+    first, second = await host(ScriptedModel()), await host()
     session = await first.resume_session("s")
     for attempt in (second.resume_session, second.delete_session):
         with fails("session.locked"):
