@@ -25,6 +25,7 @@ TOKEN = "t" * 32
 SAMPLE_2 = (ROOT / "tests/fixtures/format-2-every-event.jsonl").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_host_that_is_killed_at_random_loses_nothing_and_leaves_no_orphan():
     command = [sys.executable, "-m", "tests.torture.kills", "20"]
