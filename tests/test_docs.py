@@ -32,7 +32,14 @@ REPLIES = {
 }
 
 
-@pytest.mark.parametrize("path", [p for p in (*PAGES, *EXAMPLES) if programs_in(p)], ids=name_of)
+WITH_PROGRAMS = [
+    pytest.param(path, marks=[pytest.mark.slow] if path.stem == "crash_test_a_refund" else [])
+    for path in (*PAGES, *EXAMPLES)
+    if programs_in(path)
+]
+
+
+@pytest.mark.parametrize("path", WITH_PROGRAMS, ids=name_of)
 async def test_each_program_prints_the_output_that_is_shown(path, server, work, request):
     """A page's programs run in order in one folder, as they would for a reader."""
     server.script(*REPLIES.get(name_of(path), ()))
