@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from datetime import UTC, datetime
 
 from callboard.actors.session.messages import ChangeSettings
@@ -56,7 +57,7 @@ async def set_reminder(
     session, key = opened(context.session), _PREFIX + context.call_id
     if (await session.config()).is_subagent:
         raise ToolError("A subagent ends with its task, so it cannot set a reminder.")
-    delay = (checked_time("at", at) - datetime.now(UTC)).total_seconds() if at else after_seconds
+    delay = (checked_time("at", at) - _time()).total_seconds() if at else after_seconds
     if delay is not None and delay < (least := session.limits.min_schedule_interval):
         raise ToolError(f"A reminder must be at least {least:g} seconds away. {_now()}")
     made = await context.session.schedule(
@@ -88,4 +89,9 @@ def _described(schedule: Schedule) -> str:
 
 
 def _now() -> str:
-    return f"It is now {datetime.now(UTC).isoformat(timespec='seconds')}."
+    return f"It is now {_time().isoformat(timespec='seconds')}."
+
+
+def _time() -> datetime:
+    """By the clock that the schedules read, which a test may have moved."""
+    return datetime.fromtimestamp(time.time(), UTC)
