@@ -34,7 +34,8 @@ def pytest_pyfunc_call(pyfuncitem):
         async with asyncio.timeout(0.8 * float(marker.args[0] if marker else seconds)):
             await test(**arguments)
 
-    if inspect.iscoroutinefunction(test):
+    moves_time = "callboard_clock" in pyfuncitem.fixturenames  # and would move this deadline too
+    if inspect.iscoroutinefunction(test) and not moves_time:
         pyfuncitem.obj = bounded
     return (yield)
 

@@ -5,10 +5,15 @@ import zipfile
 
 from tests.support import ROOT
 
-FOLDERS = {"runtime": "callboard", "actors": "callboard/actors", "messages": "callboard/messages"}
+FOLDERS = {
+    "runtime": "callboard",
+    "actors": "callboard/actors",
+    "messages": "callboard/messages",
+    "pytest_callboard": "pytest_callboard",
+}
 
 
-def test_the_wheel_holds_every_source_and_asset_file_under_one_name(tmp_path):
+def test_the_wheel_holds_every_source_and_asset_file_and_the_plugin(tmp_path):
     source, expected = tmp_path / "source", set()
     for folder, package in FOLDERS.items():
         shutil.copytree(
@@ -22,6 +27,8 @@ def test_the_wheel_holds_every_source_and_asset_file_under_one_name(tmp_path):
     subprocess.run(build, cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        [entry_points] = (name for name in wheel.namelist() if name.endswith("/entry_points.txt"))
+        assert b"[pytest11]\ncallboard = pytest_callboard\n" in wheel.read(entry_points)
 
 
 def test_importing_callboard_loads_nothing_that_only_some_programs_need():
