@@ -105,11 +105,14 @@ class Activity:
 
     def _job(self, submit: Callable[..., Any]) -> Callable[..., Any]:
         def submitting(*arguments: Any, **options: Any) -> Any:
-            loop, job = asyncio.get_running_loop(), submit(*arguments, **options)
+            job = submit(*arguments, **options)
+            loop = job.get_loop() if asyncio.isfuture(job) else asyncio.get_running_loop()
 
             def done(_: object) -> None:
-                if not loop.is_closed():
+                try:
                     loop.call_soon_threadsafe(self._jobs.discard, job)
+                except RuntimeError:  # the loop has closed
+                    self._jobs.discard(job)
 
             self._jobs.add(job)
             job.add_done_callback(done)

@@ -61,6 +61,7 @@ class Clock:
         timers = self._timers.setdefault(loop, [])
         await self._activity.ended()
         end = loop.time() + span
+        loop.call_later(scheduler.POLL, lambda: None)  # so that a poll finds what others have left
         while timers and timers[0].when() <= end:
             timer = heapq.heappop(timers)
             if not timer.cancelled():
