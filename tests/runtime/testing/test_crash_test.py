@@ -193,6 +193,10 @@ async def test_a_subagent_with_parallel_calls_an_approval_and_an_external_result
         bank.paid_once(events)
         assert [e.payload.text for e in events if e.type == "turn.ended"] == ["Done.", "Paid."]
 
-    tried = await crash_test(app, scenario, check, reset=bank.reset)
-    for part in ("session 2 logged", "approval.resolved for refund", "tool.submitted", UNLOGGED):
-        assert [point for point in tried if part in point]
+    for point in (
+        "before session 2 logged tool.requested for refund",
+        "after session 2 logged approval.resolved for refund",
+        "before session 2 logged tool.submitted for weigh",
+        UNLOGGED,
+    ):
+        assert await crash_test(app, scenario, check, reset=bank.reset, only=point) == [point]
