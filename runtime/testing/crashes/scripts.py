@@ -35,9 +35,14 @@ def carry_on_scripts(earlier: Sequence[Taken], note: Callable[[Taken], None]) ->
         steps = scripts.setdefault(model, list(model._steps))  # noqa: SLF001
         conversation = _digest(request)
         index = repeats.pop((script, conversation), sum(each == script for each, _ in taken))
-        taken.add((script, index))
-        note((script, conversation, index))
-        model._steps = deque(steps[index:])  # noqa: SLF001
+
+        class Rest(deque[Step]):
+            def popleft(self) -> Step:  # which not every request leads to
+                taken.add((script, index))
+                note((script, conversation, index))
+                return super().popleft()
+
+        model._steps = Rest(steps[index:])  # noqa: SLF001
         return await respond(model, request)
 
     patch.multiple(ScriptedModel, __init__=making, respond=responding).start()
