@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from attrs import asdict
 from cyclopts import App
 
 from callboard import CallboardError, Limits
@@ -40,7 +41,10 @@ def without_misplaced_secrets(app: App, arguments: Sequence[str]) -> Sequence[st
     if masked == list(arguments) or {"--help", "-h"} & {*masked}:
         return masked
     _, bound, _ = app.parse_args(masked, exit_on_error=False)
-    for name, value in bound.arguments.items():
+    given = dict(bound.arguments)
+    if "flags" in given:  # those of `bench`, each of which counts by its own name
+        given |= asdict(given.pop("flags"))
+    for name, value in given.items():
         if _HIDDEN in str(value) and name not in _MAY_HOLD_ONE:
             what = name.replace("_", " ")
             raise invalid_argument(f"The {what} cannot be a URL or a password. {_WHERE}")

@@ -203,7 +203,8 @@ class SessionConfig:
 
     async def _usable(self, choice: str | Model | None, *, is_fallback: bool = False) -> Model:
         """Raises unless the session has a key for it, and its budgets can bind it."""
-        settings, model = self.settings, choice
+        settings, stand_in = self.settings, self.host.stand_in
+        model = await stand_in(choice) if stand_in else choice
         only_own_keys = (settings.for_tenant or is_fallback) and bool(settings.own_keys)
         if isinstance(model, str | None):
             model = await self.host.catalog.resolve(

@@ -28,6 +28,7 @@ from callboard.providers.catalog import Catalog
 from callboard.rules.home_file import HomeRules
 from callboard.settings.agents import Agents
 from callboard.settings.hook_names import HookNames
+from callboard.settings.models import StandIn
 from callboard.settings.settings import Configure, Settings
 from callboard.threads.pools import Threads
 from callboard.threads.shared_reads import SharedReads
@@ -79,6 +80,7 @@ class Host:
     outages: Outages = field(factory=Outages)
     home_rules: HomeRules | None = None  # as they were last read
     peers: Peers | None = None
+    stand_in: StandIn | None = None
     guardian: Address[GuardianMessage] | None = None  # once it has started
     session_of: Callable[[Opened], HostedSession] = field(init=False)  # for tools and hooks
     open_session: Callable[[Opened], Any] = field(init=False)  # its OpenSession

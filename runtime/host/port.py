@@ -18,6 +18,7 @@ from callboard.messages.json_safe import JsonObject
 from callboard.messages.values import SessionInfo, Spending
 from callboard.providers.catalog import Catalog
 from callboard.settings.agents import Agents
+from callboard.settings.models import StandIn
 from callboard.settings.settings import Settings
 from callboard.threads.pools import Threads
 
@@ -39,6 +40,9 @@ class HostPort(Protocol):
     @property
     def is_shared(self) -> bool:
         """Whether other hosts may use its store at the same time."""
+
+    def replace_models(self, stand_in: StandIn) -> None:
+        """Have it choose every session's model, whatever names one. Call it before the start."""
 
     def require_healthy(self) -> None:
         """Raises unless it is running and its store answers."""

@@ -36,6 +36,7 @@ from callboard.messages.values import SessionInfo, Spending
 from callboard.settings.agents import Agents
 from callboard.settings.folders import existing_folder
 from callboard.settings.logged import unlogged
+from callboard.settings.models import StandIn
 from callboard.settings.settings import Settings
 from callboard.storage.describing import scanned
 from callboard.storage.folds import session_state_of
@@ -53,6 +54,9 @@ class Registry:
     @property
     def agents(self) -> Agents:
         return self.host.agents
+
+    def replace_models(self, stand_in: StandIn) -> None:
+        self.host.stand_in = stand_in
 
     @property
     def defaults(self) -> Settings:

@@ -53,6 +53,20 @@ async def this_process() -> AsyncIterator[Gauge]:
         probing.cancel()
 
 
+def together(gauges: Sequence[Gauge]) -> Gauge:
+    """Several hosts' CPU and memory add up, if all of them are known."""
+
+    def total(values: list[float | None]) -> float | None:
+        return None if None in values else sum(filter(None, values))
+
+    async def read() -> Reading:
+        each = await asyncio.gather(*(gauge() for gauge in gauges))
+        lags = [lag for reading in each for lag in reading.lags]
+        return Reading(total([r.cpu for r in each]), total([r.memory for r in each]), lags)
+
+    return read
+
+
 def _resident() -> int | None:
     with suppress(OSError):
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

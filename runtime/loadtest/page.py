@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import zip_longest
 
 from callboard.loadtest import phrases
+from callboard.loadtest.baseline import Baseline
+from callboard.loadtest.figures import Report, Spread
 from callboard.loadtest.plot import plot
-from callboard.loadtest.report import Report, Spread
+from callboard.loadtest.search import curve
 
 _STYLE = """
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --line: #e1e4ea; --text: #1c2029;
@@ -43,17 +46,25 @@ figcaption span::before { content: "● " }
 svg { display: block; width: 100% }
 svg text { fill: var(--muted); font-size: 11px; text-anchor: middle }
 svg .y { text-anchor: end; dominant-baseline: middle }
+svg .before { text-anchor: end } svg .after { text-anchor: start }
+.mark { stroke: var(--muted); stroke-dasharray: 4 3 }
+.verdicts p { color: var(--text) } .verdicts .bad { color: var(--bad); font-weight: 600 }
+section:empty { display: none }
 .grid { stroke: var(--line) }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round }
 circle { fill: currentColor; stroke: transparent; stroke-width: 10 }
 """
 
 
-def page(report: Report) -> str:
+def page(report: Report, baseline: Baseline | None = None) -> str:
     title = escape(f"Load test of {report.target}")
     headlines = "".join(
         f'<div class="card"><p>{label}</p><b>{figure}</b><p>{detail}</p></div>'
         for label, figure, detail in (map(escape, row) for row in phrases.headlines(report))
+    )
+    verdicts = "".join(
+        f'<p class="{"bad" if is_bad else "good"}">{escape(text)}</p>'
+        for is_bad, text in phrases.verdicts(report)
     )
     return f"""<!doctype html>
 <html lang="en">
@@ -63,6 +74,10 @@ def page(report: Report) -> str:
 <title>{title}</title>
 <style>{_STYLE}</style>
 <header><h1>{title}</h1><p>{escape(phrases.load(report))}</p></header>
+{verdicts and f'<div class="card verdicts">{verdicts}</div>'}
+<section>{"".join(_against_load(report))}{"".join(_against_baseline(report, baseline))}</section>
+{_table("steps", phrases.STEP_COLUMNS, phrases.steps(report))}
+{_table("baseline", phrases.BASELINE_COLUMNS, phrases.differences(report))}
 <section class="headlines">{headlines}</section>
 {_table("problems", phrases.PROBLEM_COLUMNS, phrases.problems(report))}
 {_table("latencies", phrases.LATENCY_COLUMNS, phrases.latencies(report))}
@@ -82,6 +97,27 @@ def _table(name: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> 
         return ""
     head, body = line("th", columns), "".join(line("td", row) for row in rows)
     return f'<div class="card {name}"><table><thead>{head}</thead>{body}</table></div>'
+
+
+def _against_load(report: Report) -> Iterator[str]:
+    if not (points := curve(report)):
+        return
+    loads, unit = [point.load for point in points], report.plan.unit
+    places = {"knee": report.knee, "most": report.search.max_load if report.search else None}
+    marks = [(name, load) for name, load in places.items() if load]
+    yield plot(f"Turn, ms, by {unit}", loads, _percentiles([p.turn for p in points]), "", marks)
+    ended = {"ended": [point.turns_per_second for point in points]}
+    yield plot(f"Turns a second, by {unit}", loads, ended, "", marks)
+
+
+def _against_baseline(report: Report, baseline: Baseline | None) -> Iterator[str]:
+    """The very samples that the verdicts come from."""
+    for figure, now in report.batches.items() if baseline else ():
+        if baseline and figure.endswith(("turn.p50", "turn.p99")):
+            pairs = list(zip_longest(now, baseline.batches.get(figure, ())))
+            lines = {"now": [a for a, _ in pairs], "baseline": [b for _, b in pairs]}
+            title = f"Turn {figure[-3:]}, ms, by tenth of the run"
+            yield plot(title, range(1, len(pairs) + 1), lines, "")
 
 
 def _plots(report: Report) -> Iterator[str]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from callboard.loadtest.report import Report
+from callboard.loadtest.figures import Report
 
 LATENCY_COLUMNS = ("Milliseconds", "p50", "p95", "p99", "max", "samples")
 PROBLEM_COLUMNS = ("Problem", "Code", "Count", "First message")
+BASELINE_COLUMNS = ("Milliseconds", "Baseline", "Now", "Change", "p", "Verdict")
+STEP_COLUMNS = ("Load", "Turns/s", "Turn p50", "Turn p99", "CPU", "Result")
 NOT_MEASURED = "not measured"
 
 
@@ -18,10 +20,77 @@ def number(value: float) -> str:
 def load(report: Report) -> str:
     plan = report.plan
     mix = ", ".join(f"{kind} {share:.0%}" for kind, share in plan.tools.items())
-    return (
-        f"Sessions {plan.sessions:,} · rate {plan.rate:g}/s for {plan.duration:g} s · "
-        f"tools {mix} · interrupts {plan.interrupts * 100:g}% · seed {plan.seed}"
-    )
+    parts = [
+        f"Sessions {plan.sessions:,} · rate {plan.rate:g}/s for {plan.duration:g} s"
+        if plan.rate
+        else f"Users {plan.sessions:,} for {plan.duration:g} s",
+        plan.think and f"think {plan.think:g} s",
+        plan.ramp and f"ramp {plan.ramp:g} s",
+        plan.warmup and f"warm-up {plan.warmup:g} s",
+        plan.workload or f"tools {mix}",
+        f"interrupts {plan.interrupts * 100:g}% · seed {plan.seed}",
+    ]
+    return " · ".join(str(part) for part in parts if part)
+
+
+def verdicts(report: Report) -> list[tuple[bool, str]]:
+    """Whether each is bad news, and its sentence."""
+    found: list[tuple[bool, str]] = []
+    if search := report.search:
+        held = "No load" if search.max_load is None else f"{search.max_load:,g} {search.unit}"
+        found.append((search.max_load is None, f"{held} kept the thresholds. {search.gave_out}"))
+    if report.knee:
+        found.append((False, f"The knee is at {report.knee:,g} {report.plan.unit}."))
+    for check in report.thresholds:
+        value = NOT_MEASURED if check.value is None else f"{check.value:,g}"
+        how = "Failed" if check.failed else "Passed"
+        found.append((check.failed, f"{how}: --fail-if {check.threshold}, and it was {value}."))
+    if audit := report.audit:
+        text = f"Kills: {audit.kills:,}. Prompts accepted: {audit.accepted:,}."
+        faults = {"Lost": audit.lost, "Repeated": audit.repeated, "Unfinished": audit.unfinished}
+        for name, ids in faults.items():
+            text += f" {name}: {len(ids):,}" + (f", such as {ids[0]}." if ids else ".")
+        found.append((any(faults.values()), text))
+    if report.backlog_growth and not report.plan.ramp and not report.audit:
+        text = f"The host fell behind: each second added {report.backlog_growth:.2f} s to a turn."
+        found.append((True, text))
+    if own := report.generator_load:
+        how = "kept up" if own.kept_up else "did not keep up, so the host may do better than this"
+        facts = [
+            own.cpu_percent is not None and f"{own.cpu_percent:.0f}% of a core",
+            own.model_cpu_percent is not None and f"its model {own.model_cpu_percent:.0f}%",
+            own.loop_lag and f"loop lag p99 {number(own.loop_lag.p99)} ms",
+        ]
+        text = f"The load generator {how}: {', '.join(str(fact) for fact in facts if fact)}."
+        found.append((not own.kept_up, text))
+    return found
+
+
+def differences(report: Report) -> list[tuple[str, ...]]:
+    return [
+        (
+            d.figure,
+            number(d.baseline),
+            number(d.now),
+            f"{d.now / d.baseline - 1:+.0%}" if d.baseline else "-",
+            "-" if d.p_value is None else f"{d.p_value:.4f}",
+            d.verdict,
+        )
+        for d in report.baseline or ()
+    ]
+
+
+def steps(report: Report) -> list[tuple[str, ...]]:
+    return [
+        (
+            f"{step.load:,g}",
+            number(step.turns_per_second),
+            *(map(number, (step.turn.p50, step.turn.p99)) if step.turn else "--"),
+            "-" if step.cpu_percent is None else f"{step.cpu_percent:.0f}%",
+            ", ".join(step.broke) or "held",
+        )
+        for step in (report.search.steps if report.search else ())
+    ]
 
 
 def headlines(report: Report) -> list[tuple[str, str, str]]:
@@ -53,6 +122,7 @@ def latencies(report: Report) -> list[tuple[str, ...]]:
     spreads = {
         "First token": report.first_token,
         "Turn": report.turn,
+        "Between deltas": report.between_deltas,
         "Interrupt": report.interrupt,
         "Send delay": report.send_delay,
         "Loop lag": report.loop_lag,

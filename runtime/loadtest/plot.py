@@ -1,4 +1,4 @@
-"""A line chart over time, as inline SVG. The page's style sheet colours it."""
+"""A line chart as inline SVG. The page's style sheet colours it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,19 @@ _WIDTH, _HEIGHT = 500, 200
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 482, 10, 176
 
 
-def plot(title: str, times: Sequence[float], lines: Mapping[str, Sequence[float | None]]) -> str:
-    """A None leaves a gap in its line."""
+def plot(
+    title: str,
+    times: Sequence[float],
+    lines: Mapping[str, Sequence[float | None]],
+    unit: str = " s",
+    marks: Sequence[tuple[str, float]] = (),
+) -> str:
+    """A None leaves a gap in its line. Each of `marks` names a place on the x axis."""
     values = [value for line in lines.values() for value in line if value is not None]
     keys = "".join(f'<span class="s{n}">{escape(name)}</span>' for n, name in enumerate(lines))
     body = (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
-        f"{''.join(_marks(times, list(lines.values()), max(values) or 1))}</svg>"
+        f"{''.join(_marks(times, list(lines.values()), max(values) or 1, unit, marks))}</svg>"
         if values
         else '<p class="empty">Not measured</p>'
     )
@@ -27,7 +33,11 @@ def plot(title: str, times: Sequence[float], lines: Mapping[str, Sequence[float 
 
 
 def _marks(
-    times: Sequence[float], lines: Sequence[Sequence[float | None]], highest: float
+    times: Sequence[float],
+    lines: Sequence[Sequence[float | None]],
+    highest: float,
+    unit: str,
+    marks: Sequence[tuple[str, float]],
 ) -> Iterator[str]:
     levels, end = _ticks(highest), times[-1] or 1
 
@@ -42,7 +52,14 @@ def _marks(
         yield f'<text class="y" x="{_LEFT - 8}" y="{y(level)}">{level:,.10g}</text>'
     for at in _ticks(end):
         if at <= end:
-            yield f'<text x="{x(at)}" y="{_HEIGHT - 5}">{at:,g} s</text>'
+            yield f'<text x="{x(at)}" y="{_HEIGHT - 5}">{at:,g}{unit}</text>'
+    for row, (name, at) in enumerate(marks):
+        side = "before" if at > end / 2 else "after"
+        yield f'<path class="mark" d="M{x(at)} {_TOP}V{_BOTTOM}"/>'
+        yield (
+            f'<text class="{side}" x="{x(at)}" dx="{-5 if at > end / 2 else 5}" '
+            f'y="{_TOP + 14 * (row + 1)}">{escape(name)} {at:,g}</text>'
+        )
     for n, line in reversed(list(enumerate(lines))):
         yield f'<g class="s{n}">'
         for _, run in groupby(zip(times, line, strict=True), lambda point: point[1] is None):
@@ -51,7 +68,7 @@ def _marks(
             for at, value in points:
                 yield (
                     f'<circle cx="{x(at)}" cy="{y(value)}" r="{2.5 if len(times) < 50 else 1}">'
-                    f"<title>{number(value)} at {at:.1f} s</title></circle>"
+                    f"<title>{number(value)} at {at:.1f}{unit}</title></circle>"
                 )
         yield "</g>"
 

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-import os
+import itertools
 import secrets
-import sys
-import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from attrs import define, field
+from attrs import define, evolve, field
 from yarl import URL
 
-from callboard import CallboardError, Event, Harness, Limits, Session, Tool, coding_tools, events
+from callboard import CallboardError, Event, Harness, Session, events
 from callboard.client import Client, RemoteSession
 from callboard.loadtest import gauges
-from callboard.messages.json_safe import to_json
+from callboard.loadtest.hosting import HostSetup, built_in, hosted
+from callboard.loadtest.processes import HostProcess
+from callboard.loadtest.workload import Conversation
 
 T = TypeVar("T")
 
 _AT_ONCE = 16  # sessions being opened, or deleted
 _TIMEOUT = 15.0  # seconds for a server to open or delete one
+_RESTART = 60.0  # seconds for a host that was killed to be back
 _IN_PROCESS = "CPU and memory include the load generator, but not the model or any command."
 _REMOTE = (
     "Loop lag, CPU and memory come from the server's metrics, and cover all its work. "
@@ -33,91 +34,125 @@ _REMOTE = (
 
 @define
 class Target:
+    """It names each session that it opens, and touches no other."""
+
     name: str
-    open_session: Callable[[], Awaitable[Session | RemoteSession]]
+    hosts: Sequence[Harness | Client]  # which take the sessions in rotation
     gauge: gauges.Gauge
     notes: list[str] = field(factory=list)
+    generator: dict[str, gauges.Gauge] = field(factory=dict)  # those of its processes, by name
+    model: str | None = None
+    work_dir: Path | None = None
+    refuses_free_shell: bool = False
+    process: HostProcess | None = None  # if it is to be killed
+    agents: Sequence[str] = ()  # of an app
+    _prefix: str = field(factory=lambda: f"bench-{secrets.token_hex(4)}-")
+    _numbers: Iterator[int] = field(factory=itertools.count)
+    _made: dict[str, tuple[Harness | Client, asyncio.Task[Session | RemoteSession]]] = field(
+        factory=dict
+    )
 
-
-async def async_echo(text: str) -> str:
-    """Return the text."""
-    return text
-
-
-def sync_echo(text: str) -> str:
-    """Return the text."""
-    return text
-
-
-@asynccontextmanager
-async def loopback(delay: float) -> AsyncIterator[Target]:
-    """A Harness on the scripted model server, which alone is trusted with the shell."""
-    shell = [tool for tool in coding_tools() if tool.name == "exec_command"]
-    with tempfile.TemporaryDirectory(prefix="callboard-bench-") as home:
-        async with _model_server(delay) as url:
-            provider = {"api": "openai-completions", "baseUrl": url, "models": [{"id": "words"}]}
-            models = to_json({"providers": {"loopback": provider}})
-            await asyncio.to_thread(Path(home, "models.json").write_bytes, models)
-            name = f"the loopback model, {delay * 1000:g} ms a delta"
-            async with _in_process(name, Path(home), "loopback/words", shell) as target:
-                yield target
-
-
-@asynccontextmanager
-async def configured(model: str, user_home: Path) -> AsyncIterator[Target]:
-    """A Harness on one of the user's models. Its files are linked, so that no key is copied."""
-    with tempfile.TemporaryDirectory(prefix="callboard-bench-") as home:
-        for name in ("models.json", "auth.json"):
-            if (user_home / name).exists():
-                os.symlink(user_home / name, Path(home, name))
-        try:
-            async with _in_process(model, Path(home), model, []) as target:
-                yield target
-        except CallboardError as error:
-            raise CallboardError(error.code, error.message.replace(home, str(user_home))) from None
-
-
-@asynccontextmanager
-async def remote(address: str, token: str | None, model: str | None) -> AsyncIterator[Target]:
-    prefix = f"bench-{secrets.token_hex(4)}-"
-    made: dict[str, asyncio.Task[RemoteSession]] = {}
-
-    async def open_session() -> RemoteSession:
-        id = f"{prefix}{len(made)}"
-        made[id] = asyncio.create_task(_in_time(client.create_session(id=id, model=model)))
-        session = await asyncio.shield(made[id])  # or a cancelled one could outrun its deletion
-        match await _in_time(client.read_history(id, limit=1)):
+    async def open_session(self, conversation: Conversation) -> Session | RemoteSession:
+        number = next(self._numbers)
+        id, host = f"{self._prefix}{number}", self.hosts[number % len(self.hosts)]
+        creating: Awaitable[Session | RemoteSession] = host.create_session(
+            id=id,
+            model=self.model,
+            work_dir=self.work_dir,
+            agent=conversation.agent,
+            metadata=conversation.metadata,
+            exist_ok=bool(self.process),  # so that it is tried again after a kill
+        )
+        made = asyncio.create_task(_in_time(creating, _RESTART if self.process else _TIMEOUT))
+        self._made[id] = host, made
+        session = await asyncio.shield(made)  # or a cancelled one could outrun its deletion
+        match await _in_time(host.read_history(id, limit=1)) if self.refuses_free_shell else []:
             case [Event(payload=events.SessionCreated(permission="allow", tools=tools))]:
                 if "exec_command" in tools:
                     raise CallboardError(
                         "bench.unattended_shell",
-                        "That server lets its model run commands without approval. "
-                        "To load it, start it with --permission ask or read_only.",
+                        "That host lets its model run commands without approval. "
+                        "To load it, give it the permission ask or read_only.",
                     )
         return session
 
-    client = Client(address, token=token, reconnect_timeout=0)  # a retry would hide a refusal
-    base = URL(address).with_query(None).with_fragment(None)
-    name = f"{model} on " if model else ""
+    async def kill_and_restart(self, on_error: Callable[[CallboardError], object]) -> None:
+        assert self.process
+        await self.process.kill_and_restart()
+        if not self.process.greeting.carries_on:
+            await several_at_once((self._resume(id) for id in list(self._made)), on_error)
+
+    async def _resume(self, id: str) -> None:
+        host, made = self._made[id]
+        await asyncio.shield(made)
+        await host.resume_session(id, continue_turn=True)
+
+    async def read_history(self, id: str) -> list[Event]:
+        return await self._made[id][0].read_history(id)
+
+    async def delete_sessions(self) -> None:
+        made, self._made = self._made, {}
+        await asyncio.gather(*(task for _, task in made.values()), return_exceptions=True)
+        errors: list[CallboardError] = []
+        for host in self.hosts:  # one that is down does not keep the others from being cleaned
+            its = (id for id, (maker, _) in made.items() if maker is host)
+            await several_at_once(map(_in_time, map(host.delete_session, its)), errors.append)
+        if why := [error.message for error in errors if error.code != "session.not_found"]:
+            self.notes.append(f"Sessions named {self._prefix}* may be left there. {why[-1]}")
+
+
+@asynccontextmanager
+async def in_process(name: str, setup: HostSetup) -> AsyncIterator[Target]:
+    async with hosted(built_in(setup), setup) as harness, gauges.this_process() as gauge:
+        await harness.start()
+        target = Target(name, [harness], gauge, [_IN_PROCESS], work_dir=setup.work_dir)
+        try:
+            yield target
+        finally:
+            if setup.shares_sessions:
+                await target.delete_sessions()
+
+
+@asynccontextmanager
+async def in_own_process(
+    name: str, module: str, setup: HostSetup, *, is_killed: bool
+) -> AsyncIterator[Target]:
+    process = HostProcess(module, evolve(setup, token=(token := secrets.token_urlsafe())))
     try:
-        await _in_time(client.start())
-        async with gauges.metrics_at(str(base / "metrics"), token) as gauge:
-            target = Target(f"{name}{base.with_user(None)}", open_session, gauge, [_REMOTE])
-            try:
-                yield target
-            finally:
-                await asyncio.gather(*made.values(), return_exceptions=True)
-                errors: list[CallboardError] = []
-                deletions = (_in_time(client.delete_session(id)) for id in made)
-                await several_at_once(deletions, errors.append)
-                if why := [error.message for error in errors if error.code != "session.not_found"]:
-                    target.notes.append(f"Sessions named {prefix}* may be left there. {why[-1]}")
+        await process.start()
+        address = f"http://127.0.0.1:{process.greeting.port}"
+        async with remote([address], token, None, _RESTART if is_killed else 0) as target:
+            target.name, target.refuses_free_shell = name, not setup.loopback
+            target.process = process if is_killed else None
+            target.notes[:] = ["CPU and memory are the host's alone. Lags are upper bounds."]
+            target.agents = process.greeting.agents
+            yield target
     finally:
-        await client.close()
+        await process.close()
+
+
+@asynccontextmanager
+async def remote(
+    addresses: Sequence[str], token: str | None, model: str | None, reconnect: float = 0
+) -> AsyncIterator[Target]:
+    """By default it does not `reconnect`, since a retry would hide a refusal."""
+    clients = [Client(each, token=token, reconnect_timeout=reconnect) for each in addresses]
+    bases = [URL(address).with_query(None).with_fragment(None) for address in addresses]
+    name = (f"{model} on " if model else "") + ", ".join(str(b.with_user(None)) for b in bases)
+    async with AsyncExitStack() as stack:
+        for client in clients:
+            stack.push_async_callback(client.close)
+            await _in_time(client.start())
+        meters = (gauges.metrics_at(str(base / "metrics"), token) for base in bases)
+        gauge = gauges.together([await stack.enter_async_context(meter) for meter in meters])
+        own = {"driver": await stack.enter_async_context(gauges.this_process())}
+        target = Target(name, clients, gauge, [_REMOTE], own, model, refuses_free_shell=True)
+        stack.push_async_callback(target.delete_sessions)
+        yield target
 
 
 async def several_at_once(
-    calls: Iterator[Awaitable[object]], on_error: Callable[[CallboardError], None]
+    calls: Iterator[Awaitable[object]], on_error: Callable[[CallboardError], object]
 ) -> None:
     """Await them, a few at a time. A server that cannot be reached is not tried for each."""
 
@@ -133,51 +168,9 @@ async def several_at_once(
     await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
 
 
-async def _in_time(call: Awaitable[T]) -> T:
+async def _in_time(call: Awaitable[T], seconds: float = _TIMEOUT) -> T:
     try:
-        return await asyncio.wait_for(call, _TIMEOUT)
+        return await asyncio.wait_for(call, seconds)
     except TimeoutError:
-        text = f"The server gave no answer in {_TIMEOUT:g} s."
+        text = f"The server gave no answer in {seconds:g} s."
         raise CallboardError("client.unreachable", text, retryable=True) from None
-
-
-@asynccontextmanager
-async def _in_process(name: str, home: Path, model: str, more: list[Tool]) -> AsyncIterator[Target]:
-    harness = Harness(
-        home_dir=home,
-        recovery="off",
-        tools=[async_echo, sync_echo, *more],
-        instructions="Do as you are asked, briefly.",
-        permission="allow",
-        agents_md=False,
-        snapshots=False,
-        skills=False,
-        limits=Limits(max_steps=4),  # bounds the bill for a model that keeps calling
-    )
-
-    async def open_session() -> Session:
-        session = await harness.create_session(work_dir=home)
-        await session.set_model(model)  # a wrong name or a missing key fails now, not each turn
-        return session
-
-    async with harness, gauges.this_process() as gauge:
-        yield Target(name, open_session, gauge, [_IN_PROCESS])
-
-
-@asynccontextmanager
-async def _model_server(delay: float) -> AsyncIterator[str]:
-    child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", Path(__file__).with_name("model_server.py"), str(delay)),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        start_new_session=True,  # Ctrl-C is for this process to handle
-    )
-    assert child.stdin
-    assert child.stdout
-    try:
-        if not (port := await child.stdout.readline()):
-            raise CallboardError("bench.no_model_server", "The loopback model did not start.")
-        yield f"http://127.0.0.1:{int(port)}/v1"
-    finally:
-        child.stdin.close()
-        await child.wait()

@@ -5,6 +5,7 @@ Several names are one name with commas, so that they go wherever a name does.
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from callboard.messages.checks import model_name
@@ -12,6 +13,8 @@ from callboard.messages.conversation import Model, ModelInfo
 from callboard.messages.errors import invalid_argument
 
 Models = str | Model | tuple[str | Model, ...]
+# Given the model that a session would use, it returns the one to use in its place.
+StandIn = Callable[[str | Model | None], Awaitable[str | Model]]
 MOST = 16
 
 

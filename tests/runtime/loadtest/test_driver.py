@@ -5,12 +5,14 @@ from contextlib import nullcontext
 import pytest
 from attrs import asdict
 
-from callboard import Budget, HostLimits, Limits, ask_user, coding_tools
+from callboard import Budget, HostLimits, Limits, ask_user, coding_tools, external_tool, tool
 from callboard.loadtest import driver, gauges, targets
+from callboard.loadtest.answers import Policy
 from callboard.loadtest.page import page
 from callboard.loadtest.plan import LoadPlan
 from callboard.loadtest.record import RunRecord, TurnTiming
 from callboard.loadtest.report import spread, summarise
+from callboard.loadtest.workload import Conversation, Turn
 from callboard.model import ModelError
 from callboard.server import start_server
 from callboard.testing import Reply, ScriptedModel, call
@@ -21,10 +23,10 @@ def plan_of(**load):
     return LoadPlan(**{"sessions": 2, "rate": 100, "duration": 0.1, "tools": {"none": 1}, **load})
 
 
-async def drive(opening, stop=None, **load):
+async def drive(opening, stop=None, options=(), **load):
     plan, stop = plan_of(**load), stop or never()
     async with opening as target:
-        await (running := driver.Driver(plan, target)).run(stop)
+        await (running := driver.Driver(plan, target, **dict(options))).run(stop)
     return summarise(
         plan, running.record, target=target.name, notes=target.notes, stopped=stop.is_set()
     )
@@ -40,8 +42,7 @@ async def local(host, work):
 
         async def start(model, **options):
             harness = await host(model, **options)
-            opening = lambda: harness.create_session(work_dir=work)  # noqa: E731
-            return nullcontext(targets.Target("<i>host</i>", opening, gauge))
+            return nullcontext(targets.Target("<i>host</i>", [harness], gauge, work_dir=work))
 
         yield start
 
@@ -53,7 +54,7 @@ async def served(host, work):
     async def start(model, **options):
         harness = await host(model, **options)
         running.append(server := await start_server(harness, work_roots=[work]))
-        return harness, server, targets.remote(server.address, server.token, None)
+        return harness, server, targets.remote([server.address], server.token, None)
 
     yield start
     for server in running:
@@ -106,7 +107,7 @@ async def test_errors_and_retries_are_counted_and_the_page_escapes_their_text(lo
     html = page(report)
     assert "&lt;script&gt;alert" in html
     assert [text for text in ("<script", "<i>", "://", "src=") if text in html] == []
-    manual = (ROOT / "docs/how-to/load-testing.md").read_text()
+    manual = (ROOT / "docs/reference/bench.md").read_text()
     assert [key for key in asdict(report) if f"`{key}`" not in manual] == []
 
 
@@ -208,6 +209,54 @@ async def test_a_stop_before_the_first_prompt_still_gives_a_page_and_cleans_up(s
     report = await drive(target, stop)
     assert (report.prompts["offered"], await harness.list_sessions()) == (0, [])
     assert "stopped early" in page(report)
+
+
+async def test_sessions_are_spread_over_servers_and_removed_from_each(host, work, tmp_path):
+    models = [ScriptedModel(default="ok") for _ in range(2)]
+    hosts = [await host(model, home_dir=tmp_path / str(n)) for n, model in enumerate(models)]
+    options = {"work_roots": [work], "token": "a-token-that-both-servers-take"}
+    async with await start_server(hosts[0], **options) as a:
+        async with await start_server(hosts[1], **options) as b:
+            report = await drive(targets.remote([a.address, b.address], a.token, None))
+            assert [await each.list_sessions() for each in hosts] == [[], []]
+    offered = report.prompts["offered"]
+    assert sorted(len(model.requests) for model in models) == [offered // 2, -(-offered // 2)]
+    assert report.generator_load.cpu_percent > 0
+
+
+@pytest.mark.parametrize(
+    ("policy", "ran", "result"),
+    [
+        (Policy(), False, "A load test runs nothing."),
+        (Policy(approves=True, answer="Red", result="42"), True, "42"),
+    ],
+)
+async def test_waits_are_answered_by_the_policy_and_a_real_model_gets_no_command(
+    local, work, policy, ran, result
+):
+    calls = [call("echo", text="ran"), call("ask_user", question="Which?"), call("far")]
+    model = ScriptedModel(Reply(calls=[*calls, call("exec_command", cmd="touch ran")]), "ok")
+    far = external_tool("far", "Runs elsewhere.", {"type": "object"})
+    tools = [tool(echo, needs_approval=True), ask_user, far, *coding_tools()]
+    opening = await local(model, tools=tools, permission="ask")
+    report = await drive(opening, options={"policy": policy}, rate=1, duration=0.001)
+    echoed, answer, external, _ = (r.text for m in model.requests[1].messages for r in m.results)
+    assert (echoed == "ran", policy.answer in answer, result in external) == (ran, True, True)
+    assert report.answered == {"approval.requested": 2, "question.asked": 1, "tool.deferred": 1}
+    assert (report.failed, list(work.iterdir())) == (False, [])
+
+
+async def test_a_user_waits_for_each_reply_and_plays_a_recording_to_a_new_session(local):
+    model, stop = ScriptedModel(default="one two three"), asyncio.Event()
+    options = {"conversations": [Conversation([Turn("a"), Turn("b")], is_recorded=True)]}
+    load = {"sessions": 1, "users": 1, "rate": None, "duration": 600}
+    driving = asyncio.create_task(drive(await local(model), stop, options, **load))
+    await model.asked(5)
+    stop.set()
+    report = await driving
+    said = [[message.text for message in request.messages[::2]] for request in model.requests[:5]]
+    assert said == [["a"], ["a", "b"], ["a"], ["a", "b"], ["a"]]
+    assert report.prompts["unfinished"] <= 1
 
 
 def test_percentiles_are_by_nearest_rank():

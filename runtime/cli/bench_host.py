@@ -1,0 +1,70 @@
+"""The host that `bench` starts. It reads its setup, prints a greeting, and ends with its input."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from callboard import CallboardError
+from callboard.api.harness import host_of
+from callboard.cli.apps import load_app
+from callboard.cli.serving import raise_descriptor_limit
+from callboard.loadtest.hosting import HostSetup, built_in, hosted
+from callboard.loadtest.plan import MAX_SESSIONS
+from callboard.loadtest.processes import Greeting
+
+DESCRIPTORS = 262_144  # a session takes one for its log, its model's stream and its client
+
+
+async def _serve(orders: BinaryIO, answers: BinaryIO) -> None:
+    try:
+        from callboard.server import ServerLimits, start_server
+    except ModuleNotFoundError as error:
+        raise CallboardError("server.extra_missing", str(error)) from None
+
+    setup = msgspec.json.decode(orders.readline(), type=HostSetup)
+    app = await load_app(setup.app) if setup.app else built_in(setup)
+    async with hosted(app, setup) as harness:
+        server = await start_server(
+            harness,
+            port=setup.port,
+            token=setup.token,
+            lock_path=Path(setup.folder, "server.lock"),
+            work_roots=[setup.work_dir],
+            limits=ServerLimits(max_connections=4 * MAX_SESSIONS),
+        )
+        async with server:
+            host, port = host_of(harness), int(server.address.rpartition(":")[2])
+            carries_on, agents = host.recovery_mode != "off", [*host.agents.by_name]
+            _greet(answers, Greeting(port=port, carries_on=carries_on, agents=agents))
+            ended = asyncio.Event()  # and not a thread, which the app's tools may need
+            asyncio.get_running_loop().add_reader(orders, ended.set)
+            await ended.wait()
+            asyncio.get_running_loop().remove_reader(orders)
+
+
+def _greet(answers: BinaryIO, greeting: Greeting) -> None:
+    answers.write(msgspec.json.encode(greeting) + b"\n")
+    answers.flush()
+
+
+def _main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    raise_descriptor_limit(DESCRIPTORS)
+    with open(os.dup(0), "rb") as orders, open(os.dup(1), "wb") as answers:
+        with open(os.devnull) as nothing:  # the app may read and print as it likes
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+        try:
+            asyncio.run(_serve(orders, answers))
+        except CallboardError as error:
+            _greet(answers, Greeting(error=(error.code, error.message)))
+
+
+if __name__ == "__main__":
+    _main()
