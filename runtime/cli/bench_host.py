@@ -17,6 +17,7 @@ from callboard.cli.serving import raise_descriptor_limit
 from callboard.loadtest.hosting import HostSetup, built_in, hosted
 from callboard.loadtest.plan import MAX_SESSIONS
 from callboard.loadtest.processes import Greeting
+from callboard.loadtest.targets import several_at_once
 
 DESCRIPTORS = 262_144  # a session takes one for its log, its model's stream and its client
 
@@ -30,6 +31,10 @@ async def _serve(orders: BinaryIO, answers: BinaryIO) -> None:
     setup = msgspec.json.decode(orders.readline(), type=HostSetup)
     app = await load_app(setup.app) if setup.app else built_in(setup)
     async with hosted(app, setup) as harness:
+        if host_of(harness).recovery_mode == "off":  # then these go on, and no others
+            await harness.start()
+            resuming = (harness.resume_session(id, continue_turn=True) for id in setup.resume)
+            await several_at_once(resuming, lambda error: logging.warning("%s", error.message))
         server = await start_server(
             harness,
             port=setup.port,
@@ -39,9 +44,8 @@ async def _serve(orders: BinaryIO, answers: BinaryIO) -> None:
             limits=ServerLimits(max_connections=4 * MAX_SESSIONS),
         )
         async with server:
-            host, port = host_of(harness), int(server.address.rpartition(":")[2])
-            carries_on, agents = host.recovery_mode != "off", [*host.agents.by_name]
-            _greet(answers, Greeting(port=port, carries_on=carries_on, agents=agents))
+            port, agents = int(server.address.rpartition(":")[2]), [*host_of(harness).agents.by_name]
+            _greet(answers, Greeting(port=port, agents=agents))
             ended = asyncio.Event()  # and not a thread, which the app's tools may need
             asyncio.get_running_loop().add_reader(orders, ended.set)
             await ended.wait()

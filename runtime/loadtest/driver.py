@@ -111,9 +111,12 @@ class Driver:
                 self.spawn(self._act_as_user, number, slot)
         while self.kill_every and self.now() + self.kill_every < self.plan.end:
             await asyncio.sleep(self.kill_every)
+            with anyio.move_on_after(GRACE):  # to kill a host that has no prompt shows nothing
+                while self.record.in_flight and not self.record.accepted:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
             self.kills += 1
             with anyio.CancelScope(shield=True):  # the host must be there to be cleaned
-                await self._target.kill_and_restart(self.record.count_error)
+                await self._target.kill_and_restart()
         await asyncio.sleep(self.plan.end - self.now())
         if self.plan.rate:
             await sent.wait()

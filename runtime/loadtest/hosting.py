@@ -33,6 +33,7 @@ class HostSetup:
     replays: bool = False
     port: int = 0
     token: str = ""
+    resume: tuple[str, ...] = ()  # the load test's sessions, after a kill
 
     @property
     def work_dir(self) -> Path:

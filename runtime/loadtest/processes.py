@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -24,7 +24,6 @@ class Greeting:
     """The one line that a host prints: where it listens, or why it could not start."""
 
     port: int = 0
-    carries_on: bool = False  # with what a crash cut, with nobody asking
     agents: list[str] = Factory(list)
     error: tuple[str, str] | None = None
 
@@ -108,9 +107,10 @@ class HostProcess:
             raise CallboardError("bench.no_host", "Something took the host's port as it restarted.")
         self._setup = evolve(self._setup, port=greeting.port)
 
-    async def kill_and_restart(self) -> None:
+    async def kill_and_restart(self, session_ids: Collection[str]) -> None:
         assert self._child
         await self._child.kill()
+        self._setup = evolve(self._setup, resume=tuple(session_ids))
         await self.start()
 
     async def close(self) -> None:

@@ -76,16 +76,9 @@ class Target:
                     )
         return session
 
-    async def kill_and_restart(self, on_error: Callable[[CallboardError], object]) -> None:
+    async def kill_and_restart(self) -> None:
         assert self.process
-        await self.process.kill_and_restart()
-        if not self.process.greeting.carries_on:
-            await several_at_once((self._resume(id) for id in list(self._made)), on_error)
-
-    async def _resume(self, id: str) -> None:
-        host, made = self._made[id]
-        await asyncio.shield(made)
-        await host.resume_session(id, continue_turn=True)
+        await self.process.kill_and_restart(self._made)
 
     async def read_history(self, id: str) -> list[Event]:
         return await self._made[id][0].read_history(id)

@@ -75,7 +75,7 @@ async def test_real_tools_run_but_no_model_of_the_app_and_no_session_of_its_home
 ):
     await leave_unfinished_session()
     before = await sessions()
-    calls = [REFUND, {"name": "expert", "arguments": {"task": "Check it."}}]
+    calls = [REFUND, {"name": "subagent", "arguments": {"prompt": "Check it."}}]
     flags = "--app", "shop:harness", "--duration", "0.2", "--fail-if", "turn.p50>1"
     done, report = await bench(*flags, calls=calls)
     assert "real tools of shop:harness will run" in done.err
@@ -85,14 +85,23 @@ async def test_real_tools_run_but_no_model_of_the_app_and_no_session_of_its_home
     assert (server.requests, (work / "paid").exists(), await sessions()) == ([], False, before)
 
 
-async def test_kills_lose_no_prompt_and_a_named_store_keeps_its_own_sessions(bench, server, url):
-    await leave_unfinished_session(store=url)
-    before = await sessions(store=url)
-    flags = "--app", "shop:harness", "--store", url, "--duration", "0.6", "--kill-every", "0.3"
+async def test_kills_lose_no_prompt_and_a_named_home_keeps_its_own_sessions(bench, server, home):
+    await leave_unfinished_session()
+    before = await sessions()
+    flags = "--app", "shop:harness", "--home", home, "--duration", "0.6", "--kill-every", "0.3"
     done, report = await bench(*flags)
     clean = {"kills": 1, "lost": [], "repeated": [], "unfinished": []}
     assert report["audit"] == {**clean, "accepted": report["prompts"]["done"]}
-    assert (done.code, server.requests, await sessions(store=url)) == (0, [], before)
+    assert (done.code, server.requests, await sessions()) == (0, [], before)
+
+
+async def test_a_named_store_keeps_its_own_sessions(bench, url):
+    await leave_unfinished_session(store=url)
+    before = await sessions(store=url)
+    done, _ = await bench("--app", "shop:harness", "--store", url, "--duration", "0.6")
+    assert (done.code, await sessions(store=url)) == (0, before)
+    async with Harness(store=url, recovery="off") as harness:
+        assert (await harness.usage(metadata={"tenant": "north"})).usage.output_tokens > 0
 
 
 async def test_the_audit_fails_a_host_that_forgets_its_sessions(bench, home):

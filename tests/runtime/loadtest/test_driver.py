@@ -215,10 +215,10 @@ async def test_sessions_are_spread_over_servers_and_removed_from_each(host, work
     models = [ScriptedModel(default="ok") for _ in range(2)]
     hosts = [await host(model, home_dir=tmp_path / str(n)) for n, model in enumerate(models)]
     options = {"work_roots": [work], "token": "a-token-that-both-servers-take"}
-    async with await start_server(hosts[0], **options) as a:
-        async with await start_server(hosts[1], **options) as b:
-            report = await drive(targets.remote([a.address, b.address], a.token, None))
-            assert [await each.list_sessions() for each in hosts] == [[], []]
+    a, b = [await start_server(each, **options) for each in hosts]
+    async with a, b:
+        report = await drive(targets.remote([a.address, b.address], a.token, None))
+        assert [await each.list_sessions() for each in hosts] == [[], []]
     offered = report.prompts["offered"]
     assert sorted(len(model.requests) for model in models) == [offered // 2, -(-offered // 2)]
     assert report.generator_load.cpu_percent > 0

@@ -36,7 +36,7 @@ def test_a_recording_gives_its_lengths_calls_and_pace(tmp_path):
         (4, "tool.requested", {"tool_use_id": "c", "tool_name": "find", "input": {"n": 1}}),
         (4, "model.request-completed", {"stop_reason": "tool_use"}),
         (5, "tool.started", {"tool_use_id": "c"}),
-        (8, "tool.completed", {"tool_use_id": "c", "output": "found"}),
+        (8, "tool.completed", {"tool_use_id": "c", "output": "found", "stop_reason": "completed"}),
         (9, "model.text", {"text": "x" * 50}),
         (9, "model.request-completed", {}),
         (9, events.TurnEnded.type, {"outcome": "done"}),
