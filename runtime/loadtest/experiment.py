@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ class Experiment:
         """`show` is given each driver as it starts, and None once it has ended."""
         conversations, lengths = self.conversations, list[float]()
 
+        seeds = itertools.count(self.plan.seed)  # so that one unlucky burst is not in each step
+
         async def measure(plan: LoadPlan) -> Report:
             driver = Driver(plan, target, conversations, self.policy, self.kill_every)
             show(driver)
@@ -56,7 +59,8 @@ class Experiment:
             return await self._judged(driver, target, stopped=stop.is_set())
 
         async def step(load: float) -> Report:
-            report = await measure(self._plan_for(load, min(lengths, default=0)))
+            plan = self._plan_for(load, min(lengths, default=0))
+            report = await measure(evolve(plan, seed=next(seeds) % 2**32))
             await target.delete_sessions()  # and with them any backlog
             if report.turn:
                 lengths.append(report.turn.p95 / 1000)

@@ -108,16 +108,21 @@ def _generator_load(record: RunRecord, report: Report) -> GeneratorLoad | None:
 
 
 def _backlog_growth(turns: Sequence[TurnTiming], end: float) -> float | None:
-    """From the first third of the turns to the last."""
+    """From the first third of the turns to the last.
+
+    A burst slows some turns, for a while. A backlog slows the quickest too, and more and more.
+    """
     whole = [turn for turn in turns if turn.ending in ("done", None)]
     if (third := len(whole) // 3) < 5:
         return None
-    parts = whole[:third], whole[-third:]
-    early, late = ([(t.ended or end) - t.due for t in part] for part in parts)
-    began, ended = (median(t.due for t in part) for part in parts)
-    if ended == began or p_value(early, late) >= SIGNIFICANT:
+    parts = whole[:third], whole[third:-third], whole[-third:]
+    early, middle, late = (sorted((t.ended or end) - t.due for t in part) for part in parts)
+    began, _, ended = (median(t.due for t in part) for part in parts)
+    is_rising = median(early) < median(middle) < median(late)
+    if ended == began or not is_rising or p_value(early, late) >= SIGNIFICANT:
         return None
-    growth = (median(late) - median(early)) / (ended - began)
+    gained = min(median(late) - median(early), late[third // 10] - early[third // 10])
+    growth = gained / (ended - began)
     return round(growth, 3) if growth > _GROWING else None
 
 
