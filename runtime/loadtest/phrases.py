@@ -45,6 +45,10 @@ def verdicts(report: Report) -> list[tuple[bool, str]]:
         value = NOT_MEASURED if check.value is None else f"{check.value:,g}"
         how = "Failed" if check.failed else "Passed"
         found.append((check.failed, f"{how}: --fail-if {check.threshold}, and it was {value}."))
+    if report.baseline is not None:
+        worse = ", ".join(each.figure for each in report.baseline if each.verdict == "worse")
+        text = f"Worse than the baseline: {worse}." if worse else "No figure is shown to be worse."
+        found.append((bool(worse), text))
     if audit := report.audit:
         text = f"Kills: {audit.kills:,}. Prompts accepted: {audit.accepted:,}."
         faults = {"Lost": audit.lost, "Repeated": audit.repeated, "Unfinished": audit.unfinished}

@@ -54,10 +54,10 @@ def _marks(
         if at <= end:
             yield f'<text x="{x(at)}" y="{_HEIGHT - 5}">{at:,g}{unit}</text>'
     for row, (name, at) in enumerate(marks):
-        side = "before" if at > end / 2 else "after"
+        side, dx = ("before", -5) if at > end / 4 else ("after", 5)  # latency rises to the right
         yield f'<path class="mark" d="M{x(at)} {_TOP}V{_BOTTOM}"/>'
         yield (
-            f'<text class="{side}" x="{x(at)}" dx="{-5 if at > end / 2 else 5}" '
+            f'<text class="{side}" x="{x(at)}" dx="{dx}" '
             f'y="{_TOP + 14 * (row + 1)}">{escape(name)} {at:,g}</text>'
         )
     for n, line in reversed(list(enumerate(lines))):
