@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 
 from attrs import evolve, frozen
 
+from callboard import CallboardError
 from callboard.loadtest import processes, search, targets
 from callboard.loadtest.answers import Policy
 from callboard.loadtest.audit import audit
@@ -75,9 +76,7 @@ class Experiment:
                 url, gauge = await stack.enter_async_context(model)
                 target = await self._open(stack, url)
                 target.generator["model"] = gauge
-            if target.agents and not all(each.agent for each in conversations):
-                names = ", ".join(target.agents)
-                target.notes.append(f"Sessions had no agent. --agent picks one of: {names}.")
+            self._check_agents(target)
             report = await (
                 search.find_max(self.plan, step) if self.finds_max else measure(self.plan)
             )
@@ -85,6 +84,15 @@ class Experiment:
         if report.answered:
             notes.append(f"Waits answered: {sum(report.answered.values()):,}. {self.policy}")
         return evolve(report, notes=notes, knee=search.knee(search.curve(report)))
+
+    def _check_agents(self, target: targets.Target) -> None:
+        wanted, names = {each.agent for each in self.conversations}, ", ".join(target.agents)
+        unknown = sorted(name for name in wanted if name and name not in target.agents)
+        if unknown and self.setup.app:
+            text = f"The app has no agent {unknown[0]!r}. Its agents are: {names or 'none'}."
+            raise CallboardError("agent.not_found", text)
+        if names and None in wanted:
+            target.notes.append(f"Sessions had no agent. --agent picks one of: {names}.")
 
     def _plan_for(self, load: float, turn_seconds: float) -> LoadPlan:
         if not self.plan.rate:
