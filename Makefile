@@ -38,6 +38,7 @@ lint: .venv/.dev $(PYRIGHT)
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.simulation --runs 100000
+	$(BIN)/python -m tests.simulation.replays --runs 1000
 	$(BIN)/python -m tests.torture.kills 1000
 	$(BIN)/python -m tests.torture.rewind_kills 200
 	$(BIN)/python -m tests.torture.cluster

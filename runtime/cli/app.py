@@ -221,13 +221,19 @@ app.command(server_commands.kill)
 app.command(store_commands.sessions)
 app.command(store_commands.release)
 app.command(store_commands.show)
+app.command(store_commands.export)
 app.command(store_commands.migrate)
 app.command(store_commands.models)
 app.command(
     "callboard.cli.mcp:command", name="mcp", help="List the MCP servers, and sign in to them."
 )
 
-# By name, so that only this command pays for its imports.
+# By name, so that only these commands pay for their imports.
+app.command(
+    "callboard.cli.replay:replay",
+    name="replay",
+    help="Run stored logs against today's code, and report where it decides otherwise.",
+)
 app.command(
     "callboard.cli.bench:bench",
     name="bench",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from callboard import Harness
 from callboard.actors.ports import LogStore
+from callboard.api.harness import host_of
 from callboard.cli import listings, serving
 from callboard.cli.flags import (
     Home,
@@ -88,6 +89,23 @@ async def show(
         for event in await harness.read_history(session):
             screen.show(event)
         screen.end_line()
+
+
+async def export(
+    session: str, /, *, redact: bool = False, store: Store = None, home: Home = None
+) -> None:
+    """Print a session's log, with its subagents' logs and its attachments, for `replay`.
+
+    Args:
+        session: The session's id.
+        redact: Keep shapes, sizes and timing, but no text.
+    """
+    from callboard.testing.recordings import exported  # only this command pays for the import
+
+    async with _reader(home, store_for(store)) as harness:
+        screen = Screen(as_json=True)
+        async for line in exported(host_of(harness).store, session, redact=redact):
+            screen.print_json(line)
 
 
 async def migrate(

@@ -1,6 +1,17 @@
-"""Test an agent with no network (`ScriptedModel`), or a store of your own (`StoreConformance`)."""
+"""Test an agent with no network, replay its logs, or test a store of your own."""
 
 from callboard.testing.conformance import IndexedStoreConformance, StoreConformance
+from callboard.testing.replaying.report import Divergence, ReplayReport
+from callboard.testing.replaying.run import replay
 from callboard.testing.scripted import Reply, ScriptedModel, call
 
-__all__ = ["IndexedStoreConformance", "Reply", "ScriptedModel", "StoreConformance", "call"]
+__all__ = [
+    "Divergence",
+    "IndexedStoreConformance",
+    "ReplayReport",
+    "Reply",
+    "ScriptedModel",
+    "StoreConformance",
+    "call",
+    "replay",
+]

@@ -1,22 +1,182 @@
-"""Reads the logs that `callboard export` writes, and those in a home folder."""
+"""Writes the files of `callboard export`, and reads those and the logs in a home folder.
+
+An export is the session's log, and then the log of each of its subagents, one event a line. A log's
+first line also has its `session_id`, and `redacted` if it is. The first line that names an image or
+a document also has its bytes, in `attachments`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import base64
+import codecs
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from attrs import frozen
+from attrs import Factory, define, evolve, frozen
 
+from callboard.actors.ports import ImageKey, LogStore, events_of
+from callboard.messages import codec, events
+from callboard.messages.checks import StrPath, valid_id
+from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import Event
-from callboard.storage.records import events_in
+from callboard.messages.json_safe import from_json, to_json
+from callboard.storage import folder
+from callboard.testing.redaction import Redactor
+
+_IN_A_HOME = "log.jsonl"
 
 
 @frozen
 class Recording:
     path: Path
     events: Sequence[Event]  # of the session itself, without those of its subagents
+    subagents: Mapping[str, Sequence[Event]] = Factory(dict)  # at any depth, by id
+    attachments: Mapping[str, bytes] = Factory(dict)
+    is_redacted: bool = False
+
+    def attachment(self, key: ImageKey) -> bytes | None:
+        """This blocks."""
+        beside = self.path.absolute().parent.parent / key.session_id
+        return self.attachments.get(key.image_id) or folder.get_image(beside, key.image_id)
 
 
-def read_recording(path: Path) -> Recording:
-    """This blocks."""
-    return Recording(path, events_in("recorded", path.read_bytes().splitlines(keepends=True)))
+async def exported(
+    store: LogStore, session_id: str, *, redact: bool = False
+) -> AsyncIterator[bytes]:
+    """The lines of a session's export. It takes no lock."""
+    redactor, attached = Redactor() if redact else None, set[str]()
+    ids = [valid_id(session_id)]
+    for each in ids:
+        try:
+            async for event in events_of(store, each, 0, codec.MAX_SEQ):
+                ids += (child for child in _children([event]) if child not in ids)
+                shown = redactor.event(event) if redactor else event
+                more: dict[str, Any] = {}
+                if event.seq == 1:
+                    more = {"session_id": shown.session_id, "redacted": redact}
+                for key in () if redact else events.attachment_ids(event.payload):
+                    image = ImageKey(session_id=each, image_id=key)
+                    if key not in attached and (data := await store.get_image(image)):
+                        attached.add(key)
+                        more.setdefault("attachments", {})[key] = base64.b64encode(data).decode()
+                line = codec.encode(shown)
+                yield line[:-2] + b"," + to_json(more)[1:] + b"\n" if more else line
+        except CallboardError as error:
+            if each == session_id or error.code != "session.not_found":
+                raise  # a subagent may have been deleted, or never have started
+
+
+def log_files(logs: StrPath | Iterable[StrPath]) -> list[Path]:
+    """Each of these files, and the `.jsonl` files at any depth in each of these folders."""
+    found: list[Path] = []
+    for path in map(Path, [logs] if isinstance(logs, str | os.PathLike) else logs):
+        inside = sorted(path.rglob("*.jsonl")) if path.is_dir() else [path]
+        if not inside:
+            raise invalid_argument(f"There is no .jsonl file in {path}.")
+        found += inside
+    if not found:
+        raise invalid_argument("Give at least one log.")
+    return list(dict.fromkeys(found))
+
+
+def read_recording(path: StrPath) -> Recording:
+    """Raises unless every line is sound. This blocks."""
+    path = Path(path)
+    found = _read(path)
+    root, *_ = found.logs
+    logs = [*found.logs.values()]
+    for log in logs if path.name == _IN_A_HOME else ():
+        for child in _children(log):
+            theirs = path.absolute().parent.parent / child / _IN_A_HOME
+            if child not in found.logs and theirs.is_file():
+                found.logs[child] = next(iter(_read(theirs).logs.values()))
+                logs.append(found.logs[child])
+    return Recording(path, found.logs.pop(root), found.logs, found.attachments, found.is_redacted)
+
+
+def _children(log: Iterable[Event]) -> Iterator[str]:
+    kinds = events.SubagentStarted, events.SubagentAssigned
+    return (event.payload.session_id for event in log if isinstance(event.payload, kinds))
+
+
+@define
+class _File:
+    path: Path
+    logs: dict[str, list[Event]] = Factory(dict)
+    attachments: dict[str, bytes] = Factory(dict)
+    is_redacted: bool = False
+    _log: list[Event] = Factory(list)
+    _gap: str | None = None  # in the latest log, if no `log.repaired` has owned up to it
+
+    def add(self, line: bytes, number: int) -> None:
+        session_id = self._log[0].session_id if self._log else "recorded"
+        try:
+            seq, event = codec.decode(session_id, line)
+            more = from_json(line) if seq == 1 or b'"attachments"' in line else {}
+            for key, text in more.get("attachments", {}).items():
+                self.attachments[key] = base64.b64decode(text, validate=True)
+        except CallboardError:
+            raise self._newer(f"line {number} names a later format") from None
+        except (ValueError, TypeError, AttributeError):
+            raise self.damaged(f"line {number} is not a whole event") from None
+        if event and event.type == "session.created" and seq == 1:
+            self._begin(event, more, number)
+        elif not self._log:
+            raise self.damaged("it does not begin with a session.created")
+        elif event is None:
+            raise self._newer(f"line {number} has an unknown type of event")
+        elif seq <= (last := self._log[-1].seq or 0):
+            raise self.damaged(f"line {number} is out of order")
+        else:
+            if seq > last + 1:
+                self._gap = self._gap or f"events are missing before line {number}"
+            if event.type == "log.repaired":
+                self._gap = None
+            self._log.append(event)
+
+    def _begin(self, created: Event, more: Mapping[str, Any], number: int) -> None:
+        self.end_log()
+        named = self.path.absolute().parent.name if self.path.name == _IN_A_HOME else "recorded"
+        try:
+            session_id = valid_id(more.get("session_id", named))
+        except CallboardError:
+            session_id = "recorded"
+        if self.logs and (session_id in self.logs or created.payload.parent not in self.logs):
+            raise self.damaged(f"another session begins on line {number}, and needs its own file")
+        self._log = self.logs[session_id] = [evolve(created, session_id=session_id)]
+        self.is_redacted |= bool(more.get("redacted"))
+
+    def end_log(self) -> None:
+        if self._gap:
+            raise self.damaged(self._gap)
+
+    def damaged(self, why: str) -> CallboardError:
+        if self.logs:
+            return CallboardError("log.damaged", f"{self.path} is damaged: {why}.")
+        text = f"{self.path} is not a Callboard log: {why}. Make one with `callboard export`."
+        return CallboardError("log.foreign", text)
+
+    def _newer(self, why: str) -> CallboardError:
+        text = f"{self.path} is from a newer release: {why}. Upgrade callboard to read it."
+        return CallboardError("log.newer_format", text)
+
+
+def _read(path: Path) -> _File:
+    found = _File(path)
+    try:
+        with path.open("rb") as file:
+            lines: Iterable[bytes] = file
+            if file.peek(2).startswith(codecs.BOM_UTF16_LE):  # as PowerShell's `>` writes
+                lines = file.read().decode("utf-16").encode().split(b"\n")
+            for number, line in enumerate(lines, 1):
+                if record := line.removeprefix(codecs.BOM_UTF8).strip():
+                    found.add(record, number)
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", error)
+        raise CallboardError("log.unreadable", f"Cannot read {path}: {why}.") from None
+    if not found.logs:
+        raise found.damaged("it is empty")
+    found.end_log()
+    return found

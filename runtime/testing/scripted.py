@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import inspect
 import json
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, Self
 
 from attrs import field, frozen
 
+from callboard.messages import events
+from callboard.messages.checks import StrPath
 from callboard.messages.conversation import ModelInfo, ModelReply, ModelRequest, ToolCall
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import TextDelta, ThinkingDelta
 from callboard.messages.values import Usage
+from callboard.testing.recordings import read_recording
+from callboard.testing.replaying.steps import parts_of, said_in
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
@@ -48,16 +53,48 @@ class ScriptedModel:
     sync or async, that returns one of those. `default` answers once the steps run out; without it,
     the turn fails with `model.script_exhausted`. `info` sets its name and its context window.
     `requests` lists what it has been asked.
+
+    With `strict`, a call to a tool that is not offered fails the turn with `model.unknown_tool`.
     """
 
     def __init__(
-        self, *steps: Step, default: Step | None = None, info: ModelInfo | None = None
+        self,
+        *steps: Step,
+        default: Step | None = None,
+        info: ModelInfo | None = None,
+        strict: bool = False,
     ) -> None:
         self.info = info or ModelInfo(provider="scripted", id="model", input=("text", "image"))
         self.requests: list[ModelRequest] = []
+        self.strict = strict
         self._steps = deque(steps)
+        self._summaries: deque[Step] | None = None  # apart from the steps, if it is from a log
+        self._mistakes: list[str] = []
         self._default = default
         self._asked = asyncio.Condition()
+
+    @classmethod
+    def from_log(cls, path: StrPath, *, strict: bool = False) -> Self:
+        """A model that gives the replies in a log, and in its subagents' logs, in their order.
+
+        A request that failed is left out, unless its turn failed with it.
+        """
+        recording = read_recording(path)
+        logs = recording.events, *recording.subagents.values()
+        timed = heapq.merge(*map(_replies_in, logs), key=lambda each: each[0])
+        model = cls(*(answer for _, answer in timed), strict=strict)
+        summaries = (getattr(event.payload, "summary", "") for log in logs for event in log)
+        model._summaries = deque(filter(None, summaries))
+        return model
+
+    def check(self) -> None:
+        """Raise AssertionError if it called a tool that was not offered, or has a step left."""
+        problems = list(self._mistakes)
+        if self._steps:
+            first = repr(self._steps[0])[:200]
+            problems.append(f"The script has {len(self._steps)} unused step(s), from {first}.")
+        if problems:
+            raise AssertionError("\n".join(problems))
 
     async def asked(self, count: int = 1) -> ModelRequest:
         """Wait for the request with this number, from 1, and return it."""
@@ -68,7 +105,9 @@ class ScriptedModel:
     async def respond(self, request: ModelRequest) -> ModelReply:
         """Record the request, and stream the next step word by word. The session calls this."""
         self.requests.append(request)
-        step = self._steps.popleft() if self._steps else self._default
+        is_apart = self._summaries is not None and request.purpose != "turn"
+        steps = (self._summaries if request.purpose == "summary" else None) if is_apart else self._steps
+        step = steps.popleft() if steps else self._default
         async with self._asked:
             self._asked.notify_all()
         if step is None:
@@ -81,6 +120,7 @@ class ScriptedModel:
             raise answer
         if not isinstance(answer, Reply):
             answer = Reply(answer) if isinstance(answer, str) else Reply(calls=[answer])
+        self._check_calls(answer.calls, request)
         request.meter.usage = answer.usage
         request.emit([ThinkingDelta(text=word) for word in _words(answer.thinking)])
         request.emit([*(TextDelta(text=word) for word in _words(answer.text)), *answer.calls])
@@ -88,6 +128,30 @@ class ScriptedModel:
             await answer.hold.wait()
         request.meter.is_final = True
         return ModelReply(stop_reason="tool_use" if answer.calls else "end", usage=answer.usage)
+
+    def _check_calls(self, calls: Sequence[ToolCall], request: ModelRequest) -> None:
+        offered = [tool.name for tool in request.tools]
+        for name in (each.name for each in calls if each.name not in offered):
+            text = f"The script calls {name!r}, but the tools are: {', '.join(offered) or 'none'}."
+            self._mistakes.append(text)
+            if self.strict:
+                raise CallboardError("model.unknown_tool", text)
+
+
+def _replies_in(log: Sequence[events.Event]) -> Iterator[tuple[float, Answer]]:
+    blocks: list[events.Payload] = []
+    for event in log:
+        match payload := event.payload:
+            case events.RequestCompleted():
+                calls = [part for part in parts_of(blocks) if isinstance(part, ToolCall)]
+                thinking = "".join(b.text for b in blocks if isinstance(b, events.ModelThinking))
+                said = said_in(blocks)
+                yield event.ts, Reply(said, calls=calls, thinking=thinking, usage=payload.usage)
+            case events.TurnEnded(error=error) if error and error.code.startswith("model."):
+                yield event.ts, CallboardError(error.code, error.message)
+        blocks.append(payload)
+        if event.type.startswith(("model.request-", "turn.ended")):
+            blocks.clear()
 
 
 def _words(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import zlib
 from contextlib import suppress
 from contextvars import ContextVar
 
@@ -167,9 +168,17 @@ def agents(life, tools):
     ]
 
 
+def steady_decision(call):
+    about = repr(call.messages[-1].text) if hasattr(call, "messages") else call.call_id
+    choices = (*[None] * 9, Allow(), Ask(), Deny())
+    return choices[zlib.crc32(f"{type(call).__name__} {about}".encode()) % len(choices)]
+
+
 def hook(life):
     async def decide(call):
         await asyncio.sleep(latency(life.rng))
+        if life.world.has_steady_hook:
+            return steady_decision(call)
         return None if life.world.calm else life.rng.choice((*[None] * 9, Allow(), Ask(), Deny()))
 
     return Hook(before_model=decide, before_tool=decide, after_tool=decide)

@@ -68,15 +68,16 @@ APPETITES = (
 FAULTS = {"crash": 4, "break_disk": 1.5, "die": 2, "restart": 1, "cancel_caller": 1, "collect": 0.3}
 
 
-def simulate(seed, *, verbose=False, favours=()):
+def simulate(seed, *, verbose=False, favours=(), afterwards=None):
     """Return the run's Referee, which has its problems and what it covered.
 
     `favours` names tools and callers' steps that are to come far more often than they would.
+    `afterwards` is given the World at its end. Its hook then decides by the call, not by chance.
     """
     gc.disable()  # a collection makes a host forget sessions, so the seed must say when
     gc.freeze()
     try:
-        return _simulate(seed, verbose, favours)
+        return _simulate(seed, verbose, favours, afterwards)
     finally:
         gc.collect()
         gc.unfreeze()
@@ -92,15 +93,18 @@ def attempt(seed):
     return seed, referee.problems, referee.counts
 
 
-def _simulate(seed, verbose, favours):
+def _simulate(seed, verbose, favours, afterwards):
     with tempfile.TemporaryDirectory(dir=SCRATCH) as root, ExitStack() as stack:
         loop = stack.enter_context(asyncio.Runner(loop_factory=VirtualLoop)).get_loop()
         world = World(seed, Path(root), loop, verbose, favours)
+        world.has_steady_hook = bool(afterwards)
         for target, fake in world.replacements().items():
             stack.enter_context(patch(target, fake))
         stack.callback(fakes.lives.clear)
         loop.set_exception_handler(lambda _, context: world.referee.require(False, str(context)))
         loop.run_until_complete(world.run())
+        if afterwards:
+            afterwards(world)
     world.referee.retire()
     return world.referee
 

@@ -1,0 +1,85 @@
+"""The parts of a replay that reach the world, when it is asked to."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from attrs import evolve
+
+from callboard.actors.fallbacks import Route
+from callboard.actors.ports import Setup
+from callboard.actors.turn import model_call
+from callboard.host.config import SessionConfig
+from callboard.messages import codec
+from callboard.messages.conversation import Meter, ModelRequest, Part, ToolCall
+from callboard.messages.events import Event
+from callboard.messages.json_safe import parse_object, to_json
+from callboard.storage.records import events_in
+from callboard.testing.replaying.facts import Fact, as_text
+from callboard.testing.replaying.stand_ins import AbsentTool
+from callboard.tools.function import Tool
+
+
+def can_run(tool: Tool | None) -> bool:
+    """Handoffs, subagents and reminders act on sessions, and the log says what came of that."""
+    if tool is None:  # an MCP server's
+        return True
+    acts_on_sessions = tool.is_built_in and tool.function.__module__.startswith("callboard.api.")
+    return not (acts_on_sessions or isinstance(tool, AbsentTool))
+
+
+def calls_in(parts: Iterable[Part]) -> Fact:
+    """What is compared of a live model's reply: its calls, in any order, and not its words."""
+    calls = sorted(
+        f"{part.name} {as_text(parse_object(part.arguments) or {})}"
+        for part in parts
+        if isinstance(part, ToolCall)
+    )
+    return Fact("the model calls" if calls else "the model answers in words", "\n".join(calls))
+
+
+async def calls_asked_for(config: SessionConfig, request: ModelRequest, setup: Setup) -> Fact:
+    """Ask today's model, with its fallbacks and retries."""
+    route, failures = Route(await config.usable_model(config.settings.model)), itertools.count(1)
+    while True:
+        parts: list[Part] = []
+        own = evolve(request, emit=parts.extend, meter=Meter(), cache={})
+        try:
+            await model_call.respond(route.model, own, setup)
+        except Exception as error:
+            if cause := route.failed(model_call.as_model_error(error)):
+                delay = model_call.retry_delay(cause, next(failures), setup.settings.limits)
+                if delay is None:
+                    raise cause from None
+                await asyncio.sleep(delay)
+        else:
+            return calls_in(parts)
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    """A link to a place in the source leads to that place in the copy. This blocks."""
+    source = source.resolve()
+    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+    for folder, folders, files in os.walk(target):
+        for link in filter(Path.is_symlink, (Path(folder, name) for name in (*folders, *files))):
+            leads_to = (source / link.relative_to(target)).resolve()
+            link.unlink()
+            is_inside = leads_to.is_relative_to(source)
+            link.symlink_to(target / leads_to.relative_to(source) if is_inside else leads_to)
+
+
+def relocated(log: Sequence[Event], folders: Iterable[str], new: Path) -> Sequence[Event]:
+    """The log as if it had been made in `new`, so that no path in a call leads to the real one."""
+    olds = sorted((old for old in folders if len(Path(old).parts) > 1), key=len, reverse=True)
+    if not olds:
+        return log
+    any_old = b"|".join(re.escape(to_json(old)[1:-1]) for old in olds)
+    whole = re.compile(rb"(?:(?<![\w.-])|(?<=\\[nrt]))(?:%s)(?![\w-]|\.\w)" % any_old)
+    lines = (whole.sub(lambda _: to_json(str(new))[1:-1], codec.encode(event)) for event in log)
+    return events_in(log[0].session_id, lines)
