@@ -69,10 +69,14 @@ async def exported(
 
 
 def log_files(logs: StrPath | Iterable[StrPath]) -> list[Path]:
-    """Each of these files, and the `.jsonl` files at any depth in each of these folders."""
+    """These files, and in each folder the logs of a home, or else every `.jsonl` at any depth."""
     found: list[Path] = []
     for path in map(Path, [logs] if isinstance(logs, str | os.PathLike) else logs):
-        inside = sorted(path.rglob("*.jsonl")) if path.is_dir() else [path]
+        inside = [path]
+        if path.is_dir():
+            in_a_home = [*path.glob(f"sessions/[!.]*/{_IN_A_HOME}")]
+            begun = [log for log in in_a_home if log.stat().st_size]
+            inside = sorted(begun if in_a_home else path.rglob("*.jsonl"))
         if not inside:
             raise invalid_argument(f"There is no .jsonl file in {path}.")
         found += inside
@@ -108,6 +112,7 @@ class _File:
     attachments: dict[str, bytes] = Factory(dict)
     is_redacted: bool = False
     _log: list[Event] = Factory(list)
+    _awaited: set[str] = Factory(set)  # the subagents, whose logs may follow
     _gap: str | None = None  # in the latest log, if no `log.repaired` has owned up to it
 
     def add(self, line: bytes, number: int) -> None:
@@ -132,9 +137,10 @@ class _File:
         else:
             if seq > last + 1:
                 self._gap = self._gap or f"events are missing before line {number}"
-            if event.type == "log.repaired":
+            if event.type == "log.repaired" and event.payload.lost_events:
                 self._gap = None
             self._log.append(event)
+            self._awaited.update(_children([event]))
 
     def _begin(self, created: Event, more: Mapping[str, Any], number: int) -> None:
         self.end_log()
@@ -143,7 +149,7 @@ class _File:
             session_id = valid_id(more.get("session_id", named))
         except CallboardError:
             session_id = "recorded"
-        if self.logs and (session_id in self.logs or created.payload.parent not in self.logs):
+        if self.logs and (session_id in self.logs or session_id not in self._awaited):
             raise self.damaged(f"another session begins on line {number}, and needs its own file")
         self._log = self.logs[session_id] = [evolve(created, session_id=session_id)]
         self.is_redacted |= bool(more.get("redacted"))
@@ -171,6 +177,8 @@ def _read(path: Path) -> _File:
             if file.peek(2).startswith(codecs.BOM_UTF16_LE):  # as PowerShell's `>` writes
                 lines = file.read().decode("utf-16").encode().split(b"\n")
             for number, line in enumerate(lines, 1):
+                if path.name == _IN_A_HOME and number > 1 and not line.endswith(b"\n"):
+                    break  # its host is writing it, or died doing so
                 if record := line.removeprefix(codecs.BOM_UTF8).strip():
                     found.add(record, number)
     except (OSError, UnicodeError) as error:

@@ -102,5 +102,5 @@ def _masked_fields(kind: type) -> dict[str, bool]:
     return {
         name: hint is Any
         for name, hint in types.items()
-        if Literal not in map(get_origin, (hint, *get_args(hint)))
+        if not any(get_origin(each) is Literal for each in (hint, *get_args(hint)))
     }

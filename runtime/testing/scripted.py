@@ -68,7 +68,7 @@ class ScriptedModel:
         self.requests: list[ModelRequest] = []
         self.strict = strict
         self._steps = deque(steps)
-        self._summaries: deque[Step] | None = None  # apart from the steps, if it is from a log
+        self._apart: dict[str, deque[Step]] = {}  # a log's answers to other purposes than a turn
         self._mistakes: list[str] = []
         self._default = default
         self._asked = asyncio.Condition()
@@ -83,8 +83,11 @@ class ScriptedModel:
         logs = recording.events, *recording.subagents.values()
         timed = heapq.merge(*map(_replies_in, logs), key=lambda each: each[0])
         model = cls(*(answer for _, answer in timed), strict=strict)
-        summaries = (getattr(event.payload, "summary", "") for log in logs for event in log)
-        model._summaries = deque(filter(None, summaries))
+        payloads = [event.payload for log in logs for event in log]
+        model._apart = {
+            "summary": deque(p.summary for p in payloads if getattr(p, "summary", "")),
+            "name": deque(p.name for p in payloads if isinstance(p, events.SessionName)),
+        }
         return model
 
     def check(self) -> None:
@@ -105,8 +108,7 @@ class ScriptedModel:
     async def respond(self, request: ModelRequest) -> ModelReply:
         """Record the request, and stream the next step word by word. The session calls this."""
         self.requests.append(request)
-        is_apart = self._summaries is not None and request.purpose != "turn"
-        steps = (self._summaries if request.purpose == "summary" else None) if is_apart else self._steps
+        steps = self._apart.get(request.purpose, self._steps)
         step = steps.popleft() if steps else self._default
         async with self._asked:
             self._asked.notify_all()

@@ -2,7 +2,7 @@
 
 import argparse
 import asyncio
-import shutil
+import itertools
 import sys
 import tempfile
 from collections import Counter
@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 from callboard import CallboardError, Harness, Limits
 from callboard.hooks import Hook
+from callboard.storage.records import pieces
 from callboard.testing import ReplayReport, replay
 from tests.simulation import fakes
 from tests.simulation.world import SCRATCH, simulate
@@ -42,8 +43,11 @@ def replayed(seed, keep=None):
         def copy_logs(world):
             worlds.append(world)
             for log in world.life.home.glob("sessions/*/log.jsonl"):
-                if world.referee.book(log.parent.name).records:
-                    shutil.copytree(log.parent, home / log.parent.name, dirs_exist_ok=True)
+                # A log that no host opened after a power loss still has its torn end.
+                found = pieces(log.read_bytes().splitlines(keepends=True), log.parent.name)
+                if whole := [p.line for p in itertools.takewhile(lambda p: p.seq, found)]:
+                    (folder := home / log.parent.name).mkdir()
+                    (folder / log.name).write_bytes(b"".join(whole))
 
         simulate(seed, afterwards=copy_logs)
         if not any(home.iterdir()):

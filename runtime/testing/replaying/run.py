@@ -40,6 +40,8 @@ async def replay(
     logs have nothing to check.
     """
     paths = await asyncio.to_thread(log_files, logs)
+    for path in paths:  # before anything live has cost or done something
+        await asyncio.to_thread(_check, path)
     source = None if work_dir is None else await asyncio.to_thread(existing_folder, work_dir)
     made = app() if callable(app) else app
     harness = await made if inspect.isawaitable(made) else made
@@ -75,10 +77,13 @@ async def replay(
     return report
 
 
-async def _replay_file(recording: Recording, session: SessionReplay, source: Path | None) -> None:
-    if recording.is_redacted:
-        text = f"{recording.path} is redacted, so it has no text to replay. Export it in full."
+def _check(path: Path) -> None:
+    if read_recording(path).is_redacted:
+        text = f"{path} is redacted, so it has no text to replay. Export it in full."
         raise CallboardError("log.redacted", text)
+
+
+async def _replay_file(recording: Recording, session: SessionReplay, source: Path | None) -> None:
     session.stage.store.attachment = recording.attachment
     root = recording.events[0].session_id
     logs = {root: recording.events, **recording.subagents}

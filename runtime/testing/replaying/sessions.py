@@ -197,7 +197,9 @@ class SessionReplay:
             return "texts to which a hook adds what they already have"
         return None
 
-    def _diverged(self, logged: Fact, today: Fact, call: events.ToolRequested | None = None) -> None:
+    def _diverged(
+        self, logged: Fact, today: Fact, call: events.ToolRequested | None = None
+    ) -> None:
         assert logged.event
         self.report.divergences.append(
             Divergence(

@@ -30,7 +30,7 @@ from callboard.tools.external import ExternalTool
 from callboard.tools.toolbox import RunTool
 
 _News = Event | Fact | asyncio.Event | None  # a request waits for its Event; None ends the log
-_MAY_ASK = ("approval.requested", "model.request-")
+_OF_A_REQUEST = ("approval.requested", "model.request-")
 
 
 @define
@@ -58,10 +58,19 @@ class Played:
         self.matched[key] = self.matched.get(key, 0) + 1
         return logged
 
+    def end(self, fact: Fact) -> None:
+        """Today's session will do no more of this step."""
+        for key in [HEAD] if self.is_open(HEAD) else self.step.facts:
+            self.add(key, fact)
+
+    @property
+    def awaits_a_request(self) -> bool:
+        return self.is_open(HEAD) and self.expected(HEAD).kind.startswith(_OF_A_REQUEST)
+
     @property
     def is_over(self) -> bool:
         stopped = self.differing.get(HEAD)
-        if stopped and not (stopped.type == "model.request-completed" and self.step.reply):
+        if stopped and not stopped.kind == self.expected(HEAD).kind == "model.request-completed":
             return True
         return not any(map(self.is_open, self.step.facts))
 
@@ -77,9 +86,7 @@ class Stage:
         self._news = asyncio.Queue[_News]()
         self._failure: CallboardError | None = None
 
-    async def play(
-        self, step: Step, host: HostPort, load: Callable[[], SessionConfig]
-    ) -> Played:
+    async def play(self, step: Step, host: HostPort, load: Callable[[], SessionConfig]) -> Played:
         """`load` readies the store and gives the settings, if the step needs a new session."""
         self._played = played = Played(step)
         if not (step.follows and await self._goes_on(step)):
@@ -130,15 +137,11 @@ class Stage:
                     await self.session.last_seq()  # so that no event waits for its write
             match news := await self._news.get():
                 case None:
-                    for key in played.step.facts:
-                        played.add(key, Fact("session.closed"))
-                case asyncio.Event() if not played.is_open(HEAD):
-                    for key in played.step.facts:
-                        played.add(key, Fact(ASKS_THE_MODEL))
-                case asyncio.Event() if played.expected(HEAD).kind.startswith(_MAY_ASK):
+                    played.end(Fact("session.closed"))
+                case asyncio.Event() if played.awaits_a_request:
                     news.set()
                 case asyncio.Event():
-                    played.add(HEAD, Fact(ASKS_THE_MODEL))
+                    played.end(Fact(ASKS_THE_MODEL))
                 case Fact():
                     played.add(HEAD, news)
                 case Event():
@@ -151,8 +154,7 @@ class Stage:
         payload, step = event.payload, played.step
         found = facts.fact_in(event, said_in(blocks))
         if isinstance(payload, events.TurnEnded) and payload.outcome != "done":
-            for key in step.facts:
-                played.add(key, found[1] if found else Fact(f"turn.ended as {payload.outcome}"))
+            played.end(found[1] if found else Fact(f"turn.ended as {payload.outcome}"))
         elif found and (logged := played.add(*found)):
             if answer := step.answers.get(facts.wait_in(logged) or ""):
                 return [(answer, id_of(payload))]
