@@ -72,7 +72,8 @@ def simulate(seed, *, verbose=False, favours=(), afterwards=None):
     """Return the run's Referee, which has its problems and what it covered.
 
     `favours` names tools and callers' steps that are to come far more often than they would.
-    `afterwards` is given the World at its end. Its hook then decides by the call, not by chance.
+    `afterwards` is given the World at its end. Every host then has any hook, which decides by
+    the call and not by chance.
     """
     gc.disable()  # a collection makes a host forget sessions, so the seed must say when
     gc.freeze()
@@ -96,8 +97,7 @@ def attempt(seed):
 def _simulate(seed, verbose, favours, afterwards):
     with tempfile.TemporaryDirectory(dir=SCRATCH) as root, ExitStack() as stack:
         loop = stack.enter_context(asyncio.Runner(loop_factory=VirtualLoop)).get_loop()
-        world = World(seed, Path(root), loop, verbose, favours)
-        world.has_steady_hook = bool(afterwards)
+        world = World(seed, Path(root), loop, verbose, favours, bool(afterwards))
         for target, fake in world.replacements().items():
             stack.enter_context(patch(target, fake))
         stack.callback(fakes.lives.clear)
@@ -110,7 +110,8 @@ def _simulate(seed, verbose, favours, afterwards):
 
 
 class World:
-    def __init__(self, seed, root, loop, verbose, favours):
+    def __init__(self, seed, root, loop, verbose, favours, has_steady_hook):
+        self.has_steady_hook = has_steady_hook
         self.rng = rng = random.Random(seed)
         self.root, self.loop = root, loop
         self.disk = Disk(rng, self._syncing, lambda problem: self.referee.require(False, problem))
@@ -148,7 +149,8 @@ class World:
         self._favoured = [step for step in CALLS if step.__name__ in favours]
         self.has_stops = rng.random() >= 0.3
         self.referee.careful = {"guarded", "front"} if self.permission == "ask" else {"guarded"}
-        lackable = ["agent", "tool", *["hook"] * 2 * self.hooked] if self.has_agents else []
+        may_lack_hook = self.hooked and not has_steady_hook
+        lackable = ["agent", "tool", *["hook"] * 2 * may_lack_hook] if self.has_agents else []
         self._lackable = lackable if rng.random() < 0.5 else []
         self._office_lacks = rng.choice(lackable) if lackable and rng.random() < 0.3 else None
         self.office = None  # a second host on the same home

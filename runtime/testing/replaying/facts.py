@@ -7,10 +7,11 @@ import re
 
 from attrs import field, frozen
 
-from callboard.actors.state.waits import HOOK, id_of, owner_of
+from callboard.actors.state.waits import HOOK, Kind, id_of, kind_of, owner_of
 from callboard.messages import events
 from callboard.messages.events import Answered, Asked, Event
 
+WaitKey = tuple[str, Kind]
 HEAD = ""  # in place of a call's id, for what a step decides before it has calls
 ASKS_THE_MODEL = "model.request"
 _BY_THE_CLOCK = ("limit.turn_seconds", "limit.session_seconds", "limit.max_repeats")
@@ -80,9 +81,14 @@ def _is_of_a_hook(asked: events.ApprovalRequested) -> bool:
     return parts[-2] == HOOK and len(parts) == (3 if asked.tool_name == "tool result" else 2)
 
 
-def wait_in(fact: Fact) -> str | None:
+def wait_of(payload: Asked | Answered) -> WaitKey:
+    """One call may wait for an approval and then for a result, under the same id."""
+    return id_of(payload), kind_of(payload)
+
+
+def wait_in(fact: Fact) -> WaitKey | None:
     payload = fact.event and fact.event.payload
-    return id_of(payload) if isinstance(payload, Asked) else None
+    return wait_of(payload) if isinstance(payload, Asked) else None
 
 
 def is_wait(payload: object) -> bool:

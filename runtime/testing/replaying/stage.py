@@ -156,13 +156,12 @@ class Stage:
         if isinstance(payload, events.TurnEnded) and payload.outcome != "done":
             played.end(found[1] if found else Fact(f"turn.ended as {payload.outcome}"))
         elif found and (logged := played.add(*found)):
-            if answer := step.answers.get(facts.wait_in(logged) or ""):
-                return [(answer, id_of(payload))]
+            if (wait := facts.wait_in(logged)) and wait in step.answers:
+                return [(step.answers[wait], id_of(payload))]
         elif not found and isinstance(payload, events.QuestionAsked):  # a live MCP server's
-            given = (e for key, e in step.answers.items() if owner_of(key) == owner_of(payload.id))
-            for answer in given:
-                if isinstance(answer.payload, events.QuestionAnswered):
-                    return [(step.answers.pop(answer.payload.id), payload.id)]
+            for key, kind in step.answers:
+                if kind == "question" and owner_of(key) == owner_of(payload.id):
+                    return [(step.answers.pop((key, kind)), payload.id)]
             await self._answer(events.QuestionAnswered(id=payload.id, answer="", unanswered=True))
         return []
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 from attrs import Factory, define
 
-from callboard.actors.state.waits import id_of
 from callboard.messages import events, exact_json
 from callboard.messages.conversation import Part, ThinkingEnd, ToolCall
 from callboard.messages.events import Answered, Event
@@ -35,7 +34,7 @@ class Step:
     follows: bool  # a session that has played the step before it is in the right state
     prompt: events.MessageAppended | None  # once it has been sent this
     facts: dict[str, list[Fact]] = Factory(lambda: {HEAD: []})
-    answers: dict[str, Event] = Factory(dict)  # by the id of the wait
+    answers: dict[facts.WaitKey, Event] = Factory(dict)
     blocks: list[events.Payload] = Factory(list)
     reply: events.RequestCompleted | None = None
     calls: dict[str, events.ToolRequested] = Factory(dict)
@@ -106,7 +105,7 @@ class Script:
         found = facts.fact_in(event, said_in(step.blocks) if step else "")
         if isinstance(payload, Answered):
             if waiting := self._calling or step:
-                waiting.answers[id_of(payload)] = event
+                waiting.answers[facts.wait_of(payload)] = event
             return True
         if self._calling:
             return self._take_of_calls(self._calling, event, found)

@@ -140,8 +140,10 @@ async def test_answers_results_and_what_hooks_made_of_them_come_from_the_log():
     async def review(call):
         return Ask() if call.text == "Done." else None
 
+    far = external_tool("far", "", {}, needs_approval=True)
+
     def app(hook=wrap, **more):
-        tools = [lookup, tool(refund, needs_approval=True), ask_user, external_tool("far", "", {})]
+        tools = [lookup, tool(refund, needs_approval=True), ask_user, far]
         hooks = [Hook(after_tool=hook, after_model=review)]
         return shop(tools=tools, permission="ask", hooks=hooks, **more)
 
