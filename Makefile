@@ -6,7 +6,7 @@ NPM_PACKAGES := .venv/npm/.installed
 NODE := .venv/node/bin/node
 
 # The editable install links each file, so it is redone when a source folder gains or loses one.
-SOURCES := pyproject.toml $(shell find actors messages runtime -type d -not -name __pycache__)
+SOURCES := pyproject.toml $(shell find actors messages pytest_callboard runtime -type d -not -name __pycache__)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
 
 .PHONY: run test test-slow lint soak bench bench-peers clean
@@ -30,7 +30,7 @@ USER_CODE := build/docs examples tests/static_types.py
 lint: .venv/.dev $(PYRIGHT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict -p callboard
+	$(BIN)/mypy --strict -p callboard -p pytest_callboard
 	$(BIN)/python -m tests.support.docs build/docs
 	$(BIN)/mypy --strict $(USER_CODE)
 	$(PYRIGHT) --pythonpath $(BIN)/python $(USER_CODE)
@@ -52,6 +52,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.long_session
 	$(BIN)/python -m bench.many_clients
 	$(BIN)/python -m bench.snapshots
+	$(BIN)/python -m bench.find_max
 	$(BIN)/python -m bench.opening
 
 bench-peers: .venv/.dev
