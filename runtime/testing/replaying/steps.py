@@ -15,7 +15,7 @@ from callboard.messages import events, exact_json
 from callboard.messages.conversation import Part, ThinkingEnd, ToolCall
 from callboard.messages.events import Answered, Event
 from callboard.testing.replaying import facts
-from callboard.testing.replaying.facts import HEAD, Fact
+from callboard.testing.replaying.facts import HEAD, Fact, WaitKey
 from callboard.testing.replaying.past import Past, Point
 
 # After one of these the kernel decides again, unless calls are open.
@@ -34,7 +34,7 @@ class Step:
     follows: bool  # a session that has played the step before it is in the right state
     prompt: events.MessageAppended | None  # once it has been sent this
     facts: dict[str, list[Fact]] = Factory(lambda: {HEAD: []})
-    answers: dict[facts.WaitKey, Event] = Factory(dict)
+    answers: dict[WaitKey, Event] = Factory(dict)
     blocks: list[events.Payload] = Factory(list)
     reply: events.RequestCompleted | None = None
     calls: dict[str, events.ToolRequested] = Factory(dict)
