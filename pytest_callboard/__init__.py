@@ -6,7 +6,9 @@ imports it only for a test that asks. The fixtures are sync, so they suit any as
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING
 
 import pytest
@@ -14,6 +16,23 @@ import pytest
 if TYPE_CHECKING:
     from callboard.testing.clock import Clock
     from callboard.testing.harnesses import Harnesses
+
+
+class _AsItIs:
+    """Finds Callboard's modules before pytest does.
+
+    pytest would parse and compile each anew, to rewrite its asserts, because it comes with a
+    plugin. That takes seconds, and is of use only for the tests of a user's store.
+    """
+
+    def find_spec(self, name: str, path: Sequence[str] | None, *_: object) -> ModuleSpec | None:
+        is_ours = name.partition(".")[0] == "callboard" and name != "callboard.testing.conformance"
+        return PathFinder.find_spec(name, path) if is_ours else None
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    sys.meta_path.insert(0, finder := _AsItIs())
+    early_config.add_cleanup(lambda: sys.meta_path.remove(finder))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -34,7 +34,7 @@ from callboard import Agent, Harness
 from callboard.testing import ScriptedModel
 
 pytestmark = pytest.mark.anyio
-APP = Harness(home_dir="real", agents=[Agent("a")])
+APP = Harness(home_dir="real", agents=[Agent("a", model="nowhere/real")])
 
 async def test_days_pass_between_two_hosts(callboard_harness, callboard_clock):
     model = ScriptedModel("Done.", strict=True)
@@ -69,11 +69,17 @@ async def run_pytest(work, *arguments):
 
 
 async def test_a_project_that_does_not_use_it_imports_nothing_and_gets_no_fixture(work):
+    (work / "conftest.py").write_text(  # as pytest does for an installed package with a plugin
+        "import pytest\npytest.register_assert_rewrite('callboard')\n"
+    )
     (work / "test_it.py").write_text(
         "import sys\n"
         "def test_it(request):\n"
         "    assert not {'callboard', 'pytest_callboard.logs', 'asyncio'} & set(sys.modules)\n"
         "    assert request.fixturenames == ['request']\n"
+        "    import callboard\n"
+        "    assert '@pytest_ar' in globals()\n"
+        "    assert '@pytest_ar' not in vars(callboard) | vars(callboard.events)\n"
     )
     done = await run_pytest(work)
     assert "1 passed" in done.out, done.out
