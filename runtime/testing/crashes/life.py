@@ -17,7 +17,7 @@ import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from contextvars import Context
 from functools import partial
 from pathlib import Path
@@ -29,10 +29,11 @@ from attrs import frozen
 from callboard.api.harness import Harness, host_of
 from callboard.host.recovery import DueSessions
 from callboard.host.registry import Registry
+from callboard.process.reaper import signal_sessions
 from callboard.process.watchdog import exit_descriptor
 from callboard.testing.crashes.points import Points
 from callboard.testing.crashes.scripts import Taken, carry_on_scripts
-from callboard.testing.scratch import moved
+from callboard.testing.harnesses import Harnesses
 
 Scenario = Callable[[Harness], Awaitable[object]]
 _Note = Callable[[str, object], None]
@@ -50,6 +51,7 @@ class Plan:
     timeout: float
     fatal: str | None = None  # the point at which it dies
     earlier_steps: Sequence[Taken] = ()
+    checks_scripts: bool = False  # the strict ones, which a crash may rightly leave unfinished
 
 
 @frozen(kw_only=True)
@@ -98,6 +100,7 @@ async def _exit_code(pid: int) -> int:
             await exited.wait()
     finally:
         os.kill(pid, signal.SIGKILL)  # if the test was cancelled
+        signal_sessions([pid], signal.SIGKILL)  # what its tools started would act on a later run
         _, status = os.waitpid(pid, 0)  # noqa: ASYNC222 (it is dead)
     return os.waitstatus_to_exitcode(status)
 
@@ -107,13 +110,13 @@ def _be_host(plan: Plan, journal: int) -> NoReturn:
         os.write(journal, json.dumps([kind, value]).encode() + b"\n")
 
     try:
+        os.setsid()
         gc.freeze()  # the test's own objects are not this process's to finalize
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, plan.timeout)
         os.environ["CALLBOARD_HOME"] = str(plan.home)  # for any other Harness of the scenario
-        with moved(plan.app, plan.home, durability="os"):  # a kill loses nothing that was written
-            Context().run(asyncio.SelectorEventLoop().run_until_complete, _host(plan, note))
+        Context().run(asyncio.SelectorEventLoop().run_until_complete, _host(plan, note))
     except BaseException as error:
         note("error", described(error))
     finally:
@@ -128,13 +131,15 @@ async def _host(plan: Plan, note: _Note) -> None:
     points = Points(plan.fatal, partial(note, "point"))
     points.install()
     carry_on_scripts(plan.earlier_steps, partial(note, "step"))
-    async with plan.app:
-        try:
-            await plan.scenario(plan.app)
-            note("done", True)
-            await _at_rest(plan.app, points)
-        finally:
-            points.end()
+    harnesses = Harnesses(plan.home)  # with no fsync: a kill loses nothing that was written
+    with harnesses.checking_scripts() if plan.checks_scripts else nullcontext():
+        async with harnesses(plan.app):
+            try:
+                await plan.scenario(plan.app)
+                note("done", True)
+                await _at_rest(plan.app, points)
+            finally:
+                points.end()
     for name in list(sys.modules):
         if name not in imported and name.partition(".")[0] in _LAZY:
             note("import", name)

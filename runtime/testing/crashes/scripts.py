@@ -1,8 +1,8 @@
 """Makes a ScriptedModel outlast its host, as a real model does. It is only for a forked host.
 
 The second host has a fresh copy of each script, which would begin again. So each step that is taken
-is noted with its conversation. A request that is repeated gets the step that it got before, and any
-other gets the first step that neither host has taken.
+is noted with its session and conversation. A request that is repeated gets the step that it got
+before, and any other gets the first step that neither host has taken.
 """
 
 from __future__ import annotations
@@ -10,17 +10,22 @@ from __future__ import annotations
 import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 from unittest.mock import patch
 
+from callboard.actors.ports import Setup
+from callboard.actors.turn import model_call
 from callboard.messages.conversation import AssistantMessage, ModelReply, ModelRequest
 from callboard.testing.scripted import ScriptedModel, Step
 
 Taken = tuple[str, str, int]  # a script, a conversation, and the index of a step
 
+_session_id = ContextVar("session_id", default="")  # of the request in flight
+
 
 def carry_on_scripts(earlier: Sequence[Taken], note: Callable[[Taken], None]) -> None:
-    make, respond = ScriptedModel.__init__, ScriptedModel.respond
+    make, respond, ask = ScriptedModel.__init__, ScriptedModel.respond, model_call.respond
     repeats = {(script, conversation): index for script, conversation, index in earlier}
     taken = {(script, index) for script, _, index in earlier}
     made_here: dict[ScriptedModel, str] = {}
@@ -29,6 +34,10 @@ def carry_on_scripts(earlier: Sequence[Taken], note: Callable[[Taken], None]) ->
     def making(model: ScriptedModel, *steps: Any, **options: Any) -> None:
         make(model, *steps, **options)
         made_here[model] = f"number {len(made_here)}"
+
+    async def asking(model: Any, request: ModelRequest, setup: Setup) -> ModelReply:
+        _session_id.set(setup.session_id)
+        return await ask(model, request, setup)
 
     async def responding(model: ScriptedModel, request: ModelRequest) -> ModelReply:
         script = made_here.get(model, str(id(model)))  # a fork keeps the ids of older objects
@@ -46,10 +55,12 @@ def carry_on_scripts(earlier: Sequence[Taken], note: Callable[[Taken], None]) ->
         return await respond(model, request)
 
     patch.multiple(ScriptedModel, __init__=making, respond=responding).start()
+    patch.object(model_call, "respond", asking).start()
 
 
 def _digest(request: ModelRequest) -> str:
     """It leaves out results and notices, which a crash may change."""
     replies = [each for each in request.messages if isinstance(each, AssistantMessage)]
     first = [each.text for each in request.messages[:1]]
-    return hashlib.sha256(repr((request.purpose, first, replies)).encode()).hexdigest()
+    facts = _session_id.get(), request.purpose, first, replies
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -31,10 +31,11 @@ _VACUOUS = (
     " assert what must have happened, in a file, a database or a server, and have `reset` undo"
     " that. If the scenario must have no effect outside its logs, pass `reset=None`."
 )
-_NO_CRASH = (
-    "It fails with no crash. The host is another process, so the check sees what a tool puts in a"
-    " file, a database or a server, and not what it keeps in memory."
+_APART = (
+    "The host is another process, so the check sees what a tool puts in a file, a database or a"
+    " server, and not what it keeps in memory."
 )
+_RAN_OUT = "The script ran out of steps. A real model would have gone on, and may have acted again."
 _SENT_AGAIN = (
     "A session or a prompt was made twice. The scenario runs again after the death, so give each"
     " session an `id` and `exist_ok=True`, and each prompt a `prompt_id`."
@@ -80,7 +81,8 @@ async def crash_test(
 
     calm = await runs.run(None)
     if calm.problem:
-        raise AssertionError(f"{_NO_CRASH}\n{calm.problem}")
+        hints = [] if calm.life.problem else [_APART]
+        raise AssertionError("\n".join(["It fails with no crash.", calm.problem, *hints]))
     runs = evolve(runs, calm=calm.events)
     known: set[str] = set()
     found = _new_points(calm.life, known)
@@ -145,11 +147,14 @@ class _Runs:
             raise AssertionError(_VACUOUS)
         with scratch_home(self.app.home_dir) as home:
             plan = Plan(app=self.app, home=home, scenario=self.scenario, timeout=self.timeout)
-            first = last = await live(evolve(plan, fatal=fatal))
+            first = last = await live(evolve(plan, fatal=fatal, checks_scripts=fatal is None))
             if first.was_killed:
                 last = await live(evolve(plan, scenario=self.recover, earlier_steps=first.steps))
             events = _events_in(home)
-            return _Run(first, events, last.problem or await self._checked(events))
+        problem = last.problem or await self._checked(events)
+        if not problem and fatal and _unanswered(events) > _unanswered(self.calm):
+            problem = _RAN_OUT
+        return _Run(first, events, problem)
 
     async def _checked(self, events: list[Event]) -> str | None:
         try:
@@ -169,6 +174,11 @@ def _events_in(home: Path) -> list[Event]:
     folders = [log.parent for log in home.glob(f"sessions/*/{jsonl.NAME}")]
     logs = [jsonl.read(folder, Page(session_id=folder.name)) for folder in folders]
     return [event for log in sorted(filter(None, logs), key=lambda log: log[0].ts) for event in log]
+
+
+def _unanswered(events: list[Event]) -> int:
+    errors = (event.payload.error for event in events if isinstance(event.payload, TurnEnded))
+    return sum(error.code == "model.script_exhausted" for error in errors if error)
 
 
 def _new_points(life: Life, known: set[str]) -> list[str]:

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -112,6 +113,52 @@ async def test_a_check_that_cannot_see_the_effects_is_refused(bank):
     assert "right after `reset`" in await failure(app, asking(), bank, at_most_once)
     assert "keeps in memory" in await failure(app, asking(), bank, lambda _: in_memory == [5])
     assert "right after `reset`" in await failure(shop(bank), asking(), bank, reset=lambda: None)
+
+
+async def test_a_strict_script_with_a_step_left_fails(bank):
+    model = ScriptedModel(call("keyed"), "Refunded.", "Spare.", strict=True)
+    app = Harness(agents=[Agent("a", model=model, tools=[keyed])], deps=bank)
+    text = await failure(app, asking(), bank, only=UNLOGGED)
+    assert "1 unused step(s), from 'Spare.'" in text
+    assert "keeps in memory" not in text
+
+
+async def test_a_cancelled_test_leaves_neither_the_host_nor_what_it_started(bank):
+    async def scenario(harness):
+        subprocess.run(["sh", "-c", "echo; exec sleep 60"], stdout=writer, check=True)
+
+    reader, writer = os.pipe()
+    test = asyncio.create_task(crash_test(shop(bank), scenario, bank.paid_once, reset=bank.reset))
+    with open(reader, "rb", buffering=0) as pipe:
+        await asyncio.to_thread(pipe.read, 1)
+        os.close(writer)
+        test.cancel()
+        await asyncio.wait([test])
+        async with asyncio.timeout(30):
+            assert await asyncio.to_thread(pipe.read) == b""  # nobody has the other end
+
+
+@pytest.mark.slow
+async def test_a_script_neither_repeats_a_step_for_another_session_nor_hides_a_repeat(bank):
+    async def alike(harness):
+        for id in "ab":
+            session = await harness.create_session(id=id, agent="a", exist_ok=True)
+            await session.run("Refund me.", prompt_id="p")
+
+    def check(events):
+        assert bank.lines()
+        assert [e.payload.text for e in events if e.type == "turn.ended"] == ["A", "B"]
+
+    async def careless(harness):
+        await (await harness.create_session(agent="a")).prompt("Refund me.")
+
+    point = "after the session logged turn.ended"
+    model = ScriptedModel(call("keyed"), "A", "B")
+    app = Harness(model=model, agents=[Agent("a", tools=[keyed])], deps=bank)
+    await crash_test(app, alike, check, reset=bank.reset, only=point)
+    text = await failure(shop(bank), careless, bank, only=point)
+    assert "ran out of steps" in text
+    assert "made twice" in text
 
 
 async def test_bad_arguments_are_named(bank, host):
