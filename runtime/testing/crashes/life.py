@@ -12,6 +12,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -20,6 +21,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from contextvars import Context
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NoReturn
@@ -63,13 +65,15 @@ class Life:
 
 
 async def live(plan: Plan) -> Life:
-    with TemporaryFile() as journal:
+    reader, writer = os.pipe()
+    with TemporaryFile() as journal, FileIO(reader) as lifeline, FileIO(writer, "w") as held:
         _flush()
         with warnings.catch_warnings():  # of other threads; `timeout` ends a child that they block
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
             pid = os.fork()
         if not pid:
-            _be_host(plan, journal.fileno())
+            held.close()
+            _be_host(plan, journal.fileno(), lifeline)
         code = await _exit_code(pid)
         journal.seek(0)
         notes = defaultdict[str, list[Any]](list)
@@ -105,12 +109,17 @@ async def _exit_code(pid: int) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
-def _be_host(plan: Plan, journal: int) -> NoReturn:
+def _be_host(plan: Plan, journal: int, lifeline: FileIO) -> NoReturn:
+    def end_with_the_test() -> None:
+        lifeline.read()  # until the test's process is gone, which may have had no chance to kill us
+        os.killpg(os.getpid(), signal.SIGKILL)
+
     def note(kind: str, value: object) -> None:
         os.write(journal, json.dumps([kind, value]).encode() + b"\n")
 
     try:
         os.setsid()
+        threading.Thread(target=end_with_the_test, daemon=True).start()
         gc.freeze()  # the test's own objects are not this process's to finalize
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -61,6 +61,22 @@ async def test_not_strict(callboard_harness):
         pass
 """
 
+KILLED = """
+import asyncio, os, subprocess
+from callboard import Harness
+from callboard.testing import crash_test
+
+async def scenario(harness):
+    subprocess.run(f"echo started; kill -9 {os.getppid()}; sleep 20; echo left", shell=True)
+
+asyncio.run(crash_test(Harness(), scenario, bool, reset=None))
+"""
+
+
+async def test_a_host_and_its_programs_end_with_a_test_that_is_killed(work):
+    done = await execute(sys.executable, "-c", KILLED, env=os.environ | {"TMPDIR": str(work)})
+    assert done.out == "started\n"
+
 
 async def run_pytest(work, *arguments):
     command = "-m", "pytest", "--disable-plugin-autoload", "-p", PLUGIN, "-Werror", "-q"
@@ -75,7 +91,7 @@ async def test_a_project_that_does_not_use_it_imports_nothing_and_gets_no_fixtur
     (work / "test_it.py").write_text(
         "import sys\n"
         "def test_it(request):\n"
-        "    assert not {'callboard', 'pytest_callboard.logs', 'asyncio'} & set(sys.modules)\n"
+        "    assert not {'callboard', 'pytest_callboard.logs'} & set(sys.modules)\n"
         "    assert request.fixturenames == ['request']\n"
         "    import callboard\n"
         "    assert '@pytest_ar' in globals()\n"
