@@ -3,6 +3,8 @@
 The public API is what this module exports, and its modules `events`, `model`, `hooks`, `sandbox`,
 `otel`, `pydantic_ai`, `sync`, `postgres`, `stores`, `testing`, `server` and `client`. Every other
 module is internal.
+
+PYTEST_DONT_REWRITE: this package comes with a plugin, so pytest would warn if it is imported first.
 """
 
 from callboard import events
