@@ -39,6 +39,9 @@ async def bench(
     try:
         report = await _measure(experiment)
     except CallboardError as error:
+        if error.code == "bench.stopped":
+            screen.note(error.message)
+            return 130
         if error.code != "auth.required":
             raise
         text = (

@@ -21,7 +21,7 @@ from callboard.loadtest.experiment import Experiment
 from callboard.loadtest.hosting import HostSetup
 from callboard.loadtest.plan import LoadPlan, require, tool_mix
 from callboard.loadtest.thresholds import Threshold
-from callboard.loadtest.workload import Conversation, prompts_in, recorded
+from callboard.loadtest.workload import Conversation, digest, prompts_in, recordings_in
 from callboard.messages.errors import invalid_argument
 
 _MOST_BYTES = 64 * 2**20  # of a prompts file, or a baseline
@@ -55,7 +55,7 @@ class BenchFlags:
         tools: What turns call, with weights, as in none=6,async=2,sync,command. By default
             none,async,sync.
         prompts: A file with one prompt a line. In a .jsonl file, each may name tools to call.
-        replay: Logs of sessions, to play with their lengths, tool calls and pace.
+        replay: Logs of sessions, or folders of them, to play with their lengths, calls and pace.
         metadata: KEY=VALUE for each session. It can be repeated.
         interrupts: The share of turns to interrupt, from 0 to 1.
         seed: The same seed gives the same prompts at the same times.
@@ -135,12 +135,22 @@ class BenchFlags:
                 "Users slow down with the host, so --find-max needs a threshold for them, as in "
                 "--fail-if 'turn.p99>1000'."
             )
-        baseline = None
+        thresholds = [Threshold.parse(text) for text in self.fail_if or ()]
+        if not is_real and any(each.name == "cost" for each in thresholds):
+            raise invalid_argument("--fail-if cost needs a real model: the loopback one is free.")
+        conversations = self._conversations()
+        conditions = {
+            "--prompts or --replay": digest(conversations),
+            "--delay": "that of a real model" if is_real else f"{delay:g}",
+            "--approvals": self.approvals,
+            "--kill-every": f"{self.kill_every or 0:g}",
+        }
+        plan, baseline = evolve(plan, conditions=conditions), None
         if self.baseline:
             baseline = baseline_in(_text_of("--baseline", self.baseline), self.baseline, plan)
         return Experiment(
             plan=plan,
-            conversations=self._conversations(),
+            conversations=conversations,
             policy=Policy(
                 approves=self.approvals == "allow",
                 is_model_real=is_real,
@@ -158,7 +168,7 @@ class BenchFlags:
             delay=None if is_real else delay,
             servers=self.server or (),
             token=_token(self.token_file) if self.server else None,
-            thresholds=[Threshold.parse(text) for text in self.fail_if or ()],
+            thresholds=thresholds,
             baseline=baseline,
             tolerance=tolerance,
             kill_every=self.kill_every,
@@ -226,11 +236,7 @@ class BenchFlags:
         if self.prompts:
             found = [prompts_in(_text_of("--prompts", self.prompts), self.prompts)]
         elif self.replay:
-            try:
-                found = [recorded(path, has_tools=bool(self.app)) for path in self.replay]
-            except OSError as error:
-                text = f"--replay {error.filename} cannot be read: {error.strerror}."
-                raise invalid_argument(text) from None
+            found = recordings_in(self.replay, has_tools=bool(self.app))
         return [
             evolve(each, agent=self.agent or each.agent, metadata={**each.metadata, **metadata})
             for each in found
@@ -239,7 +245,7 @@ class BenchFlags:
 
 def _describe(files: Sequence[Path]) -> str | None:
     if len(files) > 1:
-        return f"{len(files):,} recordings"
+        return f"{len(files):,} files or folders"
     return files[0].name if files else None
 
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import signal
+import threading
+import time
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,7 +19,7 @@ from callboard.cli.apps import load_app
 from callboard.cli.serving import raise_descriptor_limit
 from callboard.loadtest.hosting import HostSetup, built_in, hosted
 from callboard.loadtest.plan import MAX_SESSIONS
-from callboard.loadtest.processes import Greeting
+from callboard.loadtest.processes import EXIT_TIMEOUT, Greeting
 from callboard.loadtest.targets import several_at_once
 
 DESCRIPTORS = 262_144  # a session takes one for its log, its model's stream and its client
@@ -29,6 +32,7 @@ async def _serve(orders: BinaryIO, answers: BinaryIO) -> None:
         raise CallboardError("server.extra_missing", str(error)) from None
 
     setup = msgspec.json.decode(orders.readline(), type=HostSetup)
+    threading.Thread(target=_end_if_orphaned, args=[os.dup(orders.fileno())], daemon=True).start()
     app = await load_app(setup.app) if setup.app else built_in(setup)
     async with hosted(app, setup) as harness:
         if host_of(harness).recovery_mode == "off":  # then these go on, and no others
@@ -53,6 +57,13 @@ async def _serve(orders: BinaryIO, answers: BinaryIO) -> None:
             asyncio.get_running_loop().add_reader(orders, ended.set)
             await ended.wait()
             asyncio.get_running_loop().remove_reader(orders)
+
+
+def _end_if_orphaned(orders: int) -> None:
+    """The app may block the loop for ever, and the parent may not be there to kill it."""
+    os.read(orders, 1)
+    time.sleep(EXIT_TIMEOUT)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _greet(answers: BinaryIO, greeting: Greeting) -> None:

@@ -158,7 +158,7 @@ async def _first_settings(config: SessionConfig, metadata: JsonObject) -> Sessio
     settings = evolve(
         settings.overridden(overrides),
         overriding=logged.overriding(supplied, overrides),
-        hook_guards=host.hook_names.guards(()),
+        hook_guards=host.hook_names.first_guards(),
         was_supplied=logged.supplied_names((), supplied),
     )
     return evolve(config, settings=settings, base=base, supplied=supplied)

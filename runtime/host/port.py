@@ -44,6 +44,9 @@ class HostPort(Protocol):
     def replace_models(self, stand_in: StandIn) -> None:
         """Have it choose every session's model, whatever names one. Call it before the start."""
 
+    def reserve_sessions(self, mark: str) -> None:
+        """Make hosts without this mark unfit for the sessions that it creates from now on."""
+
     def require_healthy(self) -> None:
         """Raises unless it is running and its store answers."""
 

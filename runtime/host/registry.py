@@ -58,6 +58,9 @@ class Registry:
     def replace_models(self, stand_in: StandIn) -> None:
         self.host.stand_in = stand_in
 
+    def reserve_sessions(self, mark: str) -> None:
+        self.host.hook_names = evolve(self.host.hook_names, mark=mark)
+
     @property
     def defaults(self) -> Settings:
         return self.host.defaults

@@ -26,6 +26,8 @@ class Baseline:
     """The part of an earlier report that a comparison needs."""
 
     plan: LoadPlan
+    stopped: bool
+    prompts: dict[str, int]
     batches: dict[str, list[float]]
     first_token: Spread | None
     turn: Spread | None
@@ -38,14 +40,23 @@ def baseline_in(text: str, path: Path, plan: LoadPlan) -> Baseline:
     except msgspec.DecodeError as error:
         text = f"--baseline {path} is not a report of this version's `bench --json`: {error}."
         raise invalid_argument(text) from None
-    if not found.turn:
-        raise invalid_argument(f"--baseline {path} is of a run in which no turn was done.")
-    for name in ("users", "rate", "sessions", "think", "ramp", "tools", "interrupts"):
-        if (then := getattr(found.plan, name)) != (now := getattr(plan, name)):
+    if found.stopped or found.prompts.get("unfinished"):
+        raise invalid_argument(f"--baseline {path} is of a run that did not finish.")
+    if len(found.batches.get("turn.p50", ())) < FEWEST:
+        raise invalid_argument(f"--baseline {path} is of a run with too few turns to compare.")
+    before = _flags(found.plan)
+    for flag, now in _flags(plan).items():
+        if (then := before.get(flag)) != now:
             raise invalid_argument(
-                f"--baseline {path} had another load: its --{name} was {then}, and now it is {now}."
+                f"--baseline {path} had another load: its {flag} was {then}, and now it is {now}."
             )
     return found
+
+
+def _flags(plan: LoadPlan) -> dict[str, object]:
+    """Histories grow as a run goes on, so its length matters too."""
+    names = "users", "rate", "sessions", "think", "ramp", "duration", "warmup", "tools"
+    return {f"--{n}": getattr(plan, n) for n in (*names, "interrupts")} | {**plan.conditions}
 
 
 def compare(baseline: Baseline, report: Report, tolerance: float) -> list[Difference]:
@@ -64,4 +75,11 @@ def compare(baseline: Baseline, report: Report, tolerance: float) -> list[Differ
         elif abs(is_now - was) <= max(_LEAST, tolerance * was):
             verdict = "within the tolerance"
         found.append(Difference(figure, was, is_now, p, verdict))
+    was, is_now = (_refused(run.prompts) for run in (baseline, report))
+    if is_now - was > 100 * tolerance:  # a host that refuses more is quicker with the rest
+        found.append(Difference("refused, %", was, is_now, None, "worse"))
     return found
+
+
+def _refused(prompts: dict[str, int]) -> float:
+    return round(100 * prompts.get("refused", 0) / (prompts.get("offered") or 1), 3)

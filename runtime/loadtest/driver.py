@@ -109,7 +109,7 @@ class Driver:
         else:
             for number, slot in enumerate(self._slots):
                 self.spawn(self._act_as_user, number, slot)
-        while self.kill_every and self.now() + self.kill_every < self.plan.end:
+        while self.kill_every and (not self.kills or self.now() + self.kill_every < self.plan.end):
             await asyncio.sleep(self.kill_every)
             with anyio.move_on_after(GRACE):  # to kill a host that has no prompt shows nothing
                 while self.record.in_flight and not self.record.accepted:  # noqa: ASYNC110

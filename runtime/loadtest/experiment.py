@@ -69,12 +69,12 @@ class Experiment:
 
         async with AsyncExitStack() as stack:
             if self.delay is None:
-                target = await self._open(stack, None)
+                target = await self._open(stack, None, stop)
             else:
                 conversations, scripts = scripted(conversations)
                 model = processes.model_server(self.delay, scripts)
                 url, gauge = await stack.enter_async_context(model)
-                target = await self._open(stack, url)
+                target = await self._open(stack, url, stop)
                 target.generator["model"] = gauge
             self._check_agents(target)
             report = await (
@@ -102,7 +102,9 @@ class Experiment:
         )
         return evolve(self.plan, rate=load, sessions=max(self.plan.sessions, needed), is_exact=True)
 
-    async def _open(self, stack: AsyncExitStack, loopback: str | None) -> targets.Target:
+    async def _open(
+        self, stack: AsyncExitStack, loopback: str | None, stop: asyncio.Event
+    ) -> targets.Target:
         if self.servers:
             opening = targets.remote(self.servers, self.token, self.setup.model)
             return await stack.enter_async_context(opening)
@@ -115,7 +117,9 @@ class Experiment:
         if setup.app or self.kill_every or self.finds_max:
             name = f"{setup.app} on {name}" if setup.app else name
             is_killed = bool(self.kill_every)
-            opening = targets.in_own_process(name, self.host_module, setup, is_killed=is_killed)
+            opening = targets.in_own_process(
+                name, self.host_module, setup, stop, is_killed=is_killed
+            )
         else:
             opening = targets.in_process(name, setup)
         return await stack.enter_async_context(opening)

@@ -148,13 +148,23 @@ class Report:
         return (
             self.has_errors
             or any(check.failed for check in self.thresholds)
+            or self.is_uncompared
             or any(each.verdict == "worse" for each in self.baseline or ())
             or bool(audit and (audit.lost or audit.repeated or audit.unfinished))
         )
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.turn or self.interrupt)
+
+    @property
+    def is_uncompared(self) -> bool:
+        """It has a baseline, and too few turns to show that it is no worse."""
+        tested = (each for each in self.baseline or () if each.p_value is not None)
+        return self.baseline is not None and all(each.figure != "turn.p50" for each in tested)
+
+    @property
     def has_errors(self) -> bool:
-        counts = self.prompts
-        if counts["unfinished"] or 0 < counts["refused"] == counts["offered"]:
+        if self.prompts["unfinished"] or self.is_empty:
             return True
         return any(problem.kind == "error" for problem in self.problems)

@@ -79,13 +79,14 @@ def built_in(setup: HostSetup) -> Harness:
 
 @asynccontextmanager
 async def hosted(app: Harness, setup: HostSetup) -> AsyncIterator[Harness]:
-    """The Harness, moved and not yet started. It takes up no work where others' may be."""
+    """The Harness, moved and not yet started. It shares no work with other hosts on its store."""
     real_home = app.home_dir
     is_off = setup.shares_sessions or arguments_of(app)["recovery"] == "off"
     async with AsyncExitStack() as stack:
         home = await asyncio.to_thread(_home, setup, real_home)
         changes = {"store": setup.store, "recovery": "off" if is_off else "all"}
         stack.enter_context(moved(app, home, **changes))
+        host_of(app).reserve_sessions("callboard bench")
         stand_in = await _loopback_models(app, setup, stack) if setup.loopback else None
         stack.push_async_callback(app.close)
         if stand_in:

@@ -1,7 +1,8 @@
 """A chat-completions server on loopback, run as a script with the seconds between deltas.
 
-The first line of its input has the scripts. It prints its port, and then its CPU time for each
-further line. It ends when its input does, so it cannot outlive its parent.
+The first line of its input has the scripts. It prints its URL, and then its CPU time for each
+further line. It ends when its input does, so it cannot outlive its parent. The URL has a secret,
+since the scripts may hold what real sessions said.
 
 A prompt that is marked with a script's number gets that script's replies. One that asks for a
 built-in tool gets 20 deltas and that call. Anything else gets 50 deltas.
@@ -13,6 +14,7 @@ import asyncio
 import itertools
 import os
 import re
+import secrets
 import sys
 import time
 from contextlib import closing, suppress
@@ -23,6 +25,8 @@ import msgspec
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _MARK = re.compile(r"\[load test (\d{1,9})\]")
 _BUILT_IN = re.compile(r"Call (async_echo|sync_echo|exec_command) once")
+_SECRET = secrets.token_hex(16)
+_OURS = re.compile(rf"(?is)POST /{_SECRET}/.*?content-length: (\d+)".encode())
 _calls = itertools.count()
 
 
@@ -87,7 +91,7 @@ async def _serve_client(
 ) -> None:
     clock = asyncio.get_running_loop().time
     with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
-        while size := re.search(rb"(?i)content-length: (\d+)", await reader.readuntil(b"\r\n\r\n")):
+        while size := _OURS.match(await reader.readuntil(b"\r\n\r\n")):
             reply = _reply(await reader.readexactly(int(size[1])), scripts)
             seconds = delay * reply.words if reply.seconds is None else reply.seconds
             writer.write(_HEAD)
@@ -105,7 +109,7 @@ async def _serve(delay: float) -> None:
     scripts = msgspec.json.decode(sys.stdin.readline(), type=list[list[_Reply]])
     answer = partial(_serve_client, delay, scripts)
     server = await asyncio.start_server(answer, "127.0.0.1", 0, backlog=4096)
-    print(server.sockets[0].getsockname()[1], flush=True)
+    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/{_SECRET}/v1", flush=True)
     while await asyncio.to_thread(sys.stdin.readline):
         print(time.process_time(), flush=True)
 

@@ -107,7 +107,7 @@ def _against_load(report: Report) -> Iterator[str]:
     marks = [(name, load) for name, load in places.items() if load]
     yield plot(f"Turn, ms, by {unit}", loads, _percentiles([p.turn for p in points]), "", marks)
     ended = {"ended": [point.turns_per_second for point in points]}
-    yield plot(f"Turns a second, by {unit}", loads, ended, "", marks)
+    yield plot(f"Turns a second, by {unit}", loads, ended, "")
 
 
 def _against_baseline(report: Report, baseline: Baseline | None) -> Iterator[str]:

@@ -39,13 +39,19 @@ def verdicts(report: Report) -> list[tuple[bool, str]]:
     if search := report.search:
         held = "No load" if search.max_load is None else f"{search.max_load:,g} {search.unit}"
         found.append((search.max_load is None, f"{held} kept the thresholds. {search.gave_out}"))
+    if report.is_empty:
+        found.append((True, "No turn was measured."))
+    if failed := sum(problem.count for problem in report.problems if problem.kind == "tool"):
+        found.append((True, f"Recorded calls that failed, and may have been quicker: {failed:,}."))
     if report.knee:
         found.append((False, f"The knee is at {report.knee:,g} {report.plan.unit}."))
     for check in report.thresholds:
         value = NOT_MEASURED if check.value is None else f"{check.value:,g}"
         how = "Failed" if check.failed else "Passed"
         found.append((check.failed, f"{how}: --fail-if {check.threshold}, and it was {value}."))
-    if report.baseline is not None:
+    if report.is_uncompared:
+        found.append((True, "Failed: there were too few turns to compare with the baseline."))
+    elif report.baseline:
         worse = ", ".join(each.figure for each in report.baseline if each.verdict == "worse")
         text = f"Worse than the baseline: {worse}." if worse else "No figure is shown to be worse."
         found.append((bool(worse), text))

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from callboard.messages.errors import invalid_argument
 
@@ -45,6 +45,7 @@ class LoadPlan:
     warmup: float = 0  # seconds before the duration, whose latencies do not count
     workload: str | None = None  # the flag and the files that stand in for `tools`
     is_exact: bool = False  # each second has its share of the prompts, so a short run has its rate
+    conditions: Mapping[str, str] = Factory(dict)  # the other flags that a baseline must share
 
     def __attrs_post_init__(self) -> None:
         require("--users" if self.rate is None else "--sessions", self.sessions, 1, MAX_SESSIONS)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import signal
 import sys
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -16,7 +18,7 @@ from callboard.loadtest.gauges import Gauge, Reading
 from callboard.loadtest.hosting import HostSetup
 from callboard.loadtest.workload import Reply
 
-_EXIT_TIMEOUT = 15.0
+EXIT_TIMEOUT = 15.0
 
 
 @frozen(kw_only=True)
@@ -53,17 +55,17 @@ class _Child:
         return await self._output.readline()
 
     async def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self.process.kill()
+        """With its group, where anything is that the app's tools have started."""
+        with suppress(ProcessLookupError, PermissionError):  # the second is macOS's, for a zombie
+            os.killpg(self.process.pid, signal.SIGKILL)
         self._input.close()
         await self.process.wait()
 
     async def close(self) -> None:
         self._input.close()
-        try:
-            await asyncio.wait_for(self.process.wait(), _EXIT_TIMEOUT)
-        except TimeoutError:
-            await self.kill()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), EXIT_TIMEOUT)
+        await self.kill()
 
 
 @asynccontextmanager
@@ -79,10 +81,10 @@ async def model_server(
     one_at_a_time = asyncio.Lock()
     child = await _Child.start(Path(__file__).with_name("model_server.py"), str(delay))
     try:
-        if not (port := await child.ask(scripts)):
+        if not (url := await child.ask(scripts)):
             raise CallboardError("bench.no_model_server", "The loopback model did not start.")
         # A read that is cancelled must still take its line, or the next would get a stale one.
-        yield f"http://127.0.0.1:{int(port)}/v1", lambda: asyncio.shield(read())
+        yield url.decode().strip(), lambda: asyncio.shield(read())
     finally:
         await child.close()
 
@@ -96,9 +98,22 @@ class HostProcess:
         self._module, self._setup = module, setup
         self._child: _Child | None = None
 
-    async def start(self) -> None:
-        self._child = await _Child.start("-m", self._module)
-        if not (line := await self._child.ask(self._setup)):
+    async def start(self, stop: asyncio.Event) -> None:
+        """An app may take any time to load, so `stop` kills it."""
+
+        async def kill_on_stop() -> None:
+            await stop.wait()
+            await child.kill()
+
+        self._child = child = await _Child.start("-m", self._module)
+        killing = asyncio.create_task(kill_on_stop())
+        try:
+            line = await child.ask(self._setup)
+        finally:
+            killing.cancel()
+        if stop.is_set():
+            raise CallboardError("bench.stopped", "It was stopped before the host had started.")
+        if not line:
             raise CallboardError("bench.no_host", "The host ended before it could be loaded.")
         self.greeting = greeting = msgspec.json.decode(line, type=Greeting)
         if greeting.error:
@@ -111,7 +126,7 @@ class HostProcess:
         assert self._child
         await self._child.kill()
         self._setup = evolve(self._setup, resume=tuple(session_ids))
-        await self.start()
+        await self.start(asyncio.Event())  # even a run that is stopped needs it, to clean up
 
     async def close(self) -> None:
         if self._child:

@@ -80,6 +80,8 @@ def broke(report: Report) -> list[str]:
     found += [p.code for p in report.problems if p.kind in ("error", "refusal")]
     if report.prompts["unfinished"]:
         found.append("unfinished prompts")
+    if report.is_empty and not found:
+        found.append("no turn to measure")
     return [*found, "a growing backlog"] if report.backlog_growth else found
 
 

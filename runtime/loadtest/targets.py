@@ -108,11 +108,11 @@ async def in_process(name: str, setup: HostSetup) -> AsyncIterator[Target]:
 
 @asynccontextmanager
 async def in_own_process(
-    name: str, module: str, setup: HostSetup, *, is_killed: bool
+    name: str, module: str, setup: HostSetup, stop: asyncio.Event, *, is_killed: bool
 ) -> AsyncIterator[Target]:
     process = HostProcess(module, evolve(setup, token=(token := secrets.token_urlsafe())))
     try:
-        await process.start()
+        await process.start(stop)
         address = f"http://127.0.0.1:{process.greeting.port}"
         async with remote([address], token, None, _RESTART if is_killed else 0) as target:
             target.name, target.refuses_free_shell = name, not setup.loopback

@@ -23,7 +23,7 @@ _FORM = re.compile(r"\s*(\w+)(?:\.(\w+))?\s*([<>]=?)\s*(\d+(?:\.\d*)?|\.\d+)\s*(
 @frozen
 class Threshold:
     text: str
-    _name: str
+    name: str
     _part: str | None
     _operator: str
     _bound: float
@@ -48,10 +48,10 @@ class Threshold:
 
     def check(self, report: Report) -> Check:
         """A figure that was not measured fails, since nothing shows that it was kept."""
-        value = getattr(report, self._name)
-        if self._name == "problems":
+        value = getattr(report, self.name)
+        if self.name == "problems":
             value = sum(problem.count for problem in value if problem.kind == self._part)
-        elif self._name == "prompts":
+        elif self.name == "prompts":
             value = value[self._part]
         elif self._part and value:
             value = getattr(value, self._part)

@@ -139,7 +139,7 @@ class Watcher:
             case events.ToolCompleted() if payload.tool_use_id in self._external:
                 self._external.remove(payload.tool_use_id)  # it ended as the policy says
             case events.ToolCompleted(stop_reason="failed"):
-                # A recording's arguments may be redacted, or name what is no longer there.
+                # A recording's arguments may name what is no longer there.
                 record.count(
                     "tool" if self._is_recorded else "error", "tool.failed", payload.output
                 )

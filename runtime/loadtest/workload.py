@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,10 @@ from attrs import Factory, evolve, frozen
 from callboard import Event, events
 from callboard.messages.errors import invalid_argument
 from callboard.messages.json_safe import JsonObject, to_json
-from callboard.testing.recordings import read_recording
+from callboard.testing.recordings import Recording, log_files, read_recording
 
 _WORD = len("word ")  # what the loopback model sends in one delta
+_JSON = re.compile(r'\{\s*"(prompt|calls)"')
 
 
 @frozen
@@ -53,13 +56,13 @@ class _Line(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def prompts_in(text: str, path: Path) -> Conversation:
-    """One a line. In a .jsonl file, each may name the calls that the model is to make, in order."""
-    turns = []
+    """One a line. A line of JSON may name the calls that the model is to make, in order."""
+    turns, all_json = [], path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     for number, raw in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         if not (line := raw.strip()) or line.startswith("#"):
             continue
         try:
-            is_json = path.suffix.lower() == ".jsonl"
+            is_json = all_json or _JSON.match(line)
             read = msgspec.json.decode(line, type=_Line) if is_json else _Line(line)
         except msgspec.DecodeError as error:
             raise invalid_argument(f"--prompts {path}, line {number}: {error}.") from None
@@ -72,15 +75,37 @@ def prompts_in(text: str, path: Path) -> Conversation:
     return Conversation(turns)
 
 
-def recorded(path: Path, *, has_tools: bool) -> Conversation:
-    """Unless the host `has_tools`, each call goes to one that only takes the time. This blocks."""
-    log = read_recording(path).events
+def recordings_in(paths: Sequence[Path], *, has_tools: bool) -> list[Conversation]:
+    """A folder may also hold subagents, and sessions that were never used. This blocks."""
+    found: list[Conversation] = []
+    for path in paths:
+        read = map(read_recording, log_files(path))
+        roots = (r for r in read if r.path == path or not getattr(r.events[0].payload, "parent", 0))
+        if not (played := [each for r in roots if (each := _played(r, has_tools)).turns]):
+            raise invalid_argument(f"--replay {path} has no turn in which the model replied.")
+        found += played
+    return found
+
+
+def _played(recording: Recording, has_tools: bool) -> Conversation:
+    """Unless the host `has_tools`, each call goes to one that only takes the time."""
+    log, path = recording.events, recording.path
+    is_masked = has_tools and recording.is_redacted
+    if is_masked and any(isinstance(event.payload, events.ToolRequested) for event in log):
+        raise invalid_argument(
+            f"--replay {path} is redacted, so the arguments of its calls fit no tool of an app. "
+            "Leave out --app, and a stand-in takes each call's recorded time."
+        )
     turns = list(_turns(log, None if has_tools else _stand_ins(log)))
-    if not turns:
-        raise invalid_argument(f"--replay {path} has no turn in which the model replied.")
     if not (has_tools and isinstance(created := log[0].payload, events.SessionCreated)):
         return Conversation(turns, is_recorded=True)
-    return Conversation(turns, created.agent, created.metadata, is_recorded=True)
+    return Conversation(turns, created.agent, {} if is_masked else created.metadata, True)
+
+
+def digest(conversations: Sequence[Conversation]) -> str:
+    """It is the same for the same turns, whatever their files are called."""
+    turns = msgspec.json.encode([each.turns for each in conversations])
+    return hashlib.sha256(turns).hexdigest()[:12]
 
 
 def _turns(log: Sequence[Event], stand_ins: dict[int, str] | None) -> Iterator[Turn]:

@@ -18,6 +18,7 @@ _GUARD = "hook:"
 class HookNames:
     present: tuple[str, ...] = ()
     retired: frozenset[str] = frozenset()
+    mark: str | None = None  # a name that only this host has, and gives only to its new sessions
 
     @classmethod
     def of(cls, hooks: Iterable[Hook]) -> HookNames:
@@ -33,11 +34,17 @@ class HookNames:
         return cls(tuple(present), frozenset(retired))
 
     def missing(self, guards: Sequence[str]) -> list[str]:
-        logged = (guard.removeprefix(_GUARD) for guard in guards if guard.startswith(_GUARD))
-        return [name for name in logged if name not in self.present and name not in self.retired]
+        return [name for name in self._others(guards) if name != self.mark]
 
     def guards(self, before: Sequence[str]) -> tuple[str, ...]:
-        return tuple(_GUARD + name for name in (*self.present, *self.missing(before)))
+        return tuple(_GUARD + name for name in (*self.present, *self._others(before)))
+
+    def first_guards(self) -> tuple[str, ...]:
+        return self.guards([_GUARD + self.mark] if self.mark else ())
+
+    def _others(self, guards: Sequence[str]) -> list[str]:
+        logged = (guard.removeprefix(_GUARD) for guard in guards if guard.startswith(_GUARD))
+        return [name for name in logged if name not in self.present and name not in self.retired]
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -82,6 +82,7 @@ async def test_ctrl_c_on_a_terminal_gives_a_report_and_leaves_no_process():
         ("--find-max --users 2", "needs a threshold"),
         ("--fail-if turn.p99", "in quotes"),
         ("--fail-if turn.p90>1", "turn.p50, turn.p95"),
+        ("--fail-if cost>1", "needs a real model"),
         ("--agent a", "needs --app"),
         ("--prompts missing", "missing cannot be read"),
         ("--metadata tenant", "KEY=VALUE"),

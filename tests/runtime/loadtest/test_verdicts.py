@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from attrs import evolve
 
-from callboard import Event, events
+from callboard import CallboardError, Event, events
+from callboard.cli.bench_flags import BenchFlags
 from callboard.loadtest import search
 from callboard.loadtest.audit import audit
 from callboard.loadtest.baseline import baseline_in, compare
@@ -101,7 +102,7 @@ def test_a_baseline_tells_a_change_from_noise():
         baseline = baseline_in(to_json(then).decode(), Path("then.json"), PLAN)
         now = evolve(now, baseline=compare(baseline, now, 0.1))
         [found] = [each.verdict for each in now.baseline if each.figure == "turn.p50"]
-        assert now.failed == (found == "worse")
+        assert now.failed == (found in ("worse", "too few samples"))
         assert ">baseline</span>" in page(now, baseline)
         return found
 
@@ -113,6 +114,31 @@ def test_a_baseline_tells_a_change_from_noise():
     for text in (to_json(run(0, 0.2, plan=evolve(PLAN, rate=5))).decode(), "{}", "[1"):
         with fails("argument.invalid"):
             baseline_in(text, Path("then.json"), PLAN)
+
+
+def test_a_baseline_is_of_a_whole_run_with_the_same_flags_and_prompts(tmp_path):
+    for name, text in {"a": "One", "renamed": "One\r\n", "b": "Two"}.items():
+        (tmp_path / name).write_text(text)
+    flags, path = BenchFlags(prompts=tmp_path / "a"), tmp_path / "then.json"
+    path.write_bytes(to_json(then := simulated(flags.experiment().plan, 99, 0.2)))
+    flags = evolve(flags, baseline=path)
+    baseline = evolve(flags, prompts=tmp_path / "renamed", seed=1).experiment().baseline
+    changes = {"prompts": tmp_path / "b", "delay": 0, "duration": 2, "approvals": "allow"}
+    for name, value in changes.items():
+        with pytest.raises(CallboardError, match=f"another load: its --{name}"):
+            evolve(flags, **{name: value}).experiment()
+    now = evolve(then, prompts={**then.prompts, "refused": then.prompts["offered"] // 2})
+    assert evolve(now, baseline=compare(baseline, now, 0.1)).failed
+    path.write_bytes(to_json(evolve(then, stopped=True)))
+    with pytest.raises(CallboardError, match="did not finish"):
+        flags.experiment()
+
+
+async def test_a_run_or_a_search_that_measures_no_turn_fails():
+    def idle(plan):
+        return summarise(plan, RunRecord(elapsed=plan.end), target="", notes=[], stopped=False)
+
+    assert (idle(PLAN).failed, (await searched(idle)).failed) == (True, True)
 
 
 async def test_the_audit_names_each_prompt_that_was_lost_repeated_or_left():

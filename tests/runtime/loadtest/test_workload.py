@@ -3,12 +3,19 @@ from pathlib import Path
 import pytest
 
 from callboard import CallboardError, events
+from callboard.api.harness import host_of
 from callboard.cli.bench_flags import BenchFlags
-from callboard.loadtest.workload import Reply, Turn, prompts_in, recorded
+from callboard.loadtest.workload import Reply, Turn, prompts_in, recordings_in
 from callboard.messages.json_safe import to_json
+from callboard.testing import ScriptedModel, call
+from callboard.testing.recordings import exported
+from tests.support import echo
 
 
-@pytest.mark.parametrize(("name", "form"), [("p.txt", "%s"), ("p.jsonl", '{"prompt": "%s"}')])
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("p.txt", "%s"), ("p.jsonl", '{"prompt": "%s"}'), ("p.jsonl.txt", '{ "prompt":"%s"}')],
+)
 def test_a_prompts_file_as_users_save_it_reads_as_a_clean_one(tmp_path, name, form):
     first, second = form % "Café #7?", form % "Two"
     (path := tmp_path / name).write_bytes(f"\ufeff# note\r\n{first} \r\n\r\n \r\n{second}".encode())
@@ -49,7 +56,7 @@ def test_a_recording_gives_its_lengths_calls_and_pace(tmp_path):
         for seq, (ts, type, payload) in enumerate(log, 1)
     )
     (path := tmp_path / "log.jsonl").write_bytes(b"".join(lines))
-    real, timed = (recorded(path, has_tools=has_tools) for has_tools in (True, False))
+    [real], [timed] = (recordings_in([path], has_tools=has) for has in (True, False))
     assert (real.agent, real.metadata, timed.agent) == ("a", {"t": 1}, None)
     assert real.turns == [
         Turn("First", [Reply(0, 2, [("find", '{"n":1}')]), Reply(10, 1, [])]),
@@ -57,3 +64,16 @@ def test_a_recording_gives_its_lengths_calls_and_pace(tmp_path):
     ]
     [(name, arguments)] = timed.turns[0].replies[0].calls
     assert (name, arguments.endswith('"seconds":3.0,"size":5}')) == ("recorded_call", True)
+
+
+async def test_a_home_gives_its_used_sessions_and_an_app_gets_no_masked_call(host, home, tmp_path):
+    harness = await host(ScriptedModel(call("echo", text="a"), "Done."), tools=[echo])
+    await harness.create_session(id="unused")
+    await (await harness.create_session(id="s")).run("Echo.")
+    [played] = recordings_in([home], has_tools=True)
+    assert [turn.text for turn in played.turns] == ["Echo."]
+    lines = [line async for line in exported(host_of(harness).store, "s", redact=True)]
+    (path := tmp_path / "masked.jsonl").write_bytes(b"".join(lines))
+    assert recordings_in([path], has_tools=False)[0].turns[0].text == "xxxxx"
+    with pytest.raises(CallboardError, match="is redacted"):
+        recordings_in([path], has_tools=True)
