@@ -18,7 +18,7 @@ from attrs import Factory, define, evolve, frozen
 
 from callboard.actors.ports import ImageKey, LogStore, events_of
 from callboard.messages import codec, events
-from callboard.messages.checks import StrPath, valid_id
+from callboard.messages.checks import SESSION_ID, StrPath, valid_id
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.events import Event
 from callboard.messages.json_safe import from_json, to_json
@@ -35,11 +35,13 @@ class Recording:
     subagents: Mapping[str, Sequence[Event]] = Factory(dict)  # at any depth, by id
     attachments: Mapping[str, bytes] = Factory(dict)
     is_redacted: bool = False
+    torn_ends: int = 0  # of logs that a host was writing, or died in writing; they are left out
 
     def attachment(self, key: ImageKey) -> bytes | None:
         """This blocks."""
-        beside = self.path.absolute().parent.parent / key.session_id
-        return self.attachments.get(key.image_id) or folder.get_image(beside, key.image_id)
+        if key.image_id in self.attachments or self.path.name != _IN_A_HOME:
+            return self.attachments.get(key.image_id)
+        return folder.get_image(self.path.absolute().parent.parent / key.session_id, key.image_id)
 
 
 async def exported(
@@ -86,18 +88,21 @@ def log_files(logs: StrPath | Iterable[StrPath]) -> list[Path]:
 
 
 def read_recording(path: StrPath) -> Recording:
-    """Raises unless every line is sound. This blocks."""
+    """Raises unless every line is sound, but for the torn end of a host's own log. This blocks."""
     path = Path(path)
     found = _read(path)
     root, *_ = found.logs
-    logs = [*found.logs.values()]
+    logs, torn = [*found.logs.values()], int(bool(found.torn))
     for log in logs if path.name == _IN_A_HOME else ():
         for child in _children(log):
             theirs = path.absolute().parent.parent / child / _IN_A_HOME
             if child not in found.logs and theirs.is_file():
-                found.logs[child] = next(iter(_read(theirs).logs.values()))
+                own = _read(theirs)
+                found.logs[child] = next(iter(own.logs.values()))
                 logs.append(found.logs[child])
-    return Recording(path, found.logs.pop(root), found.logs, found.attachments, found.is_redacted)
+                torn += bool(own.torn)
+    first = found.logs.pop(root)
+    return Recording(path, first, found.logs, found.attachments, found.is_redacted, torn)
 
 
 def _children(log: Iterable[Event]) -> Iterator[str]:
@@ -111,6 +116,8 @@ class _File:
     logs: dict[str, list[Event]] = Factory(dict)
     attachments: dict[str, bytes] = Factory(dict)
     is_redacted: bool = False
+    torn: str | None = None  # what is wrong with the lines since the last event
+    _is_export: bool = False  # which no crash tears, so one that ends badly was cut short
     _log: list[Event] = Factory(list)
     _awaited: set[str] = Factory(set)  # the subagents, whose logs may follow
     _gap: str | None = None  # in the latest log, if no `log.repaired` has owned up to it
@@ -125,7 +132,11 @@ class _File:
         except CallboardError:
             raise self._newer(f"line {number} names a later format") from None
         except (ValueError, TypeError, AttributeError):
-            raise self.damaged(f"line {number} is not a whole event") from None
+            self.torn = self.torn or f"line {number} is not a whole event"
+            if self._log and not self._is_export:
+                return
+        if self.torn:
+            raise self.damaged(self.torn)
         if event and event.type == "session.created" and seq == 1:
             self._begin(event, more, number)
         elif not self._log:
@@ -140,7 +151,10 @@ class _File:
             if event.type == "log.repaired" and event.payload.lost_events:
                 self._gap = None
             self._log.append(event)
-            self._awaited.update(_children([event]))
+            for child in _children([event]):
+                if not SESSION_ID.fullmatch(child):  # it may be taken as a folder's name
+                    raise self.damaged(f"line {number} names a subagent by what is not an id")
+                self._awaited.add(child)
 
     def _begin(self, created: Event, more: Mapping[str, Any], number: int) -> None:
         self.end_log()
@@ -152,6 +166,7 @@ class _File:
         if self.logs and (session_id in self.logs or session_id not in self._awaited):
             raise self.damaged(f"another session begins on line {number}, and needs its own file")
         self._log = self.logs[session_id] = [evolve(created, session_id=session_id)]
+        self._is_export |= "session_id" in more
         self.is_redacted |= bool(more.get("redacted"))
 
     def end_log(self) -> None:
@@ -177,8 +192,6 @@ def _read(path: Path) -> _File:
             if file.peek(2).startswith(codecs.BOM_UTF16_LE):  # as PowerShell's `>` writes
                 lines = file.read().decode("utf-16").encode().split(b"\n")
             for number, line in enumerate(lines, 1):
-                if path.name == _IN_A_HOME and number > 1 and not line.endswith(b"\n"):
-                    break  # its host is writing it, or died doing so
                 if record := line.removeprefix(codecs.BOM_UTF8).strip():
                     found.add(record, number)
     except (OSError, UnicodeError) as error:

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import os
-import re
-import shutil
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
 from attrs import evolve
 
@@ -16,11 +12,8 @@ from callboard.actors.fallbacks import Route
 from callboard.actors.ports import Setup
 from callboard.actors.turn import model_call
 from callboard.host.config import SessionConfig
-from callboard.messages import codec
 from callboard.messages.conversation import Meter, ModelRequest, Part, ToolCall
-from callboard.messages.events import Event
-from callboard.messages.json_safe import parse_object, to_json
-from callboard.storage.records import events_in
+from callboard.messages.json_safe import parse_object
 from callboard.testing.replaying.facts import Fact, as_text
 from callboard.testing.replaying.stand_ins import AbsentTool
 from callboard.tools.function import Tool
@@ -60,26 +53,3 @@ async def calls_asked_for(config: SessionConfig, request: ModelRequest, setup: S
                 await asyncio.sleep(delay)
         else:
             return calls_in(parts)
-
-
-def copy_folder(source: Path, target: Path) -> None:
-    """A link to a place in the source leads to that place in the copy. This blocks."""
-    source = source.resolve()
-    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-    for folder, folders, files in os.walk(target):
-        for link in filter(Path.is_symlink, (Path(folder, name) for name in (*folders, *files))):
-            leads_to = (source / link.relative_to(target)).resolve()
-            link.unlink()
-            is_inside = leads_to.is_relative_to(source)
-            link.symlink_to(target / leads_to.relative_to(source) if is_inside else leads_to)
-
-
-def relocated(log: Sequence[Event], folders: Iterable[str], new: Path) -> Sequence[Event]:
-    """The log as if it had been made in `new`, so that no path in a call leads to the real one."""
-    olds = sorted((old for old in folders if len(Path(old).parts) > 1), key=len, reverse=True)
-    if not olds:
-        return log
-    any_old = b"|".join(re.escape(to_json(old)[1:-1]) for old in olds)
-    whole = re.compile(rb"(?:(?<![\w.-])|(?<=\\[nrt]))(?:%s)(?![\w-]|\.\w)" % any_old)
-    lines = (whole.sub(lambda _: to_json(str(new))[1:-1], codec.encode(event)) for event in log)
-    return events_in(log[0].session_id, lines)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import os
 import tempfile
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,12 +16,15 @@ from attrs import evolve
 from callboard.api.harness import Harness, host_of
 from callboard.messages.checks import StrPath
 from callboard.messages.errors import CallboardError, invalid_argument
+from callboard.settings import logged
 from callboard.settings.folders import existing_folder
+from callboard.settings.settings import Settings
 from callboard.testing.recordings import Recording, log_files, read_recording
-from callboard.testing.replaying import live
+from callboard.testing.replaying.moves import Move, copy_folder
 from callboard.testing.replaying.report import ReplayReport
 from callboard.testing.replaying.sessions import Child, SessionReplay
 from callboard.testing.replaying.stage import Stage
+from callboard.testing.replaying.steps import Script
 from callboard.testing.scratch import moved, scratch_home
 
 
@@ -40,8 +45,11 @@ async def replay(
     logs have nothing to check.
     """
     paths = await asyncio.to_thread(log_files, logs)
+    piped: dict[Path, Recording] = {}  # which can be read only once
     for path in paths:  # before anything live has cost or done something
-        await asyncio.to_thread(_check, path)
+        recording = await asyncio.to_thread(_checked, path)
+        if not await asyncio.to_thread(path.is_file):
+            piped[path] = recording
     source = None if work_dir is None else await asyncio.to_thread(existing_folder, work_dir)
     made = app() if callable(app) else app
     harness = await made if inspect.isawaitable(made) else made
@@ -55,7 +63,7 @@ async def replay(
     with scratch_home(harness.home_dir) as home, moved(harness, home, **changes):
         async with harness:
             for path in paths:
-                recording = await asyncio.to_thread(read_recording, path)
+                recording = piped.get(path) or await asyncio.to_thread(read_recording, path)
                 if recording.events[0].payload.parent:
                     alone.add(recording.events[0].session_id)
                     continue
@@ -67,7 +75,7 @@ async def replay(
                     path=path,
                     agent=agent,
                     live_tools=live_tools,
-                    work_dir=None,
+                    move=None,
                 )
                 await _replay_file(recording, session, source)
     if alone - subagents:
@@ -77,10 +85,21 @@ async def replay(
     return report
 
 
-def _check(path: Path) -> None:
-    if read_recording(path).is_redacted:
+def _checked(path: Path) -> Recording:
+    """This blocks."""
+    recording = read_recording(path)
+    if recording.is_redacted:
         text = f"{path} is redacted, so it has no text to replay. Export it in full."
         raise CallboardError("log.redacted", text)
+    try:
+        for log in (recording.events, *recording.subagents.values()):
+            starts = (point for step in Script(log).steps for point in step.starts)
+            for then in {id(point.settings): point.settings for point in starts}.values():
+                os.path.realpath(logged.restored(then, Settings(), {}, {}).work_dir)
+    except Exception as error:
+        text = f"{path} is damaged: no host could have logged these events ({error!r:.200})."
+        raise CallboardError("log.damaged", text) from error
+    return recording
 
 
 async def _replay_file(recording: Recording, session: SessionReplay, source: Path | None) -> None:
@@ -91,16 +110,17 @@ async def _replay_file(recording: Recording, session: SessionReplay, source: Pat
         if session.live_tools or source:
             made = stack.enter_context(tempfile.TemporaryDirectory(prefix="callboard-work-"))
             folder = await asyncio.to_thread(Path(made).resolve)
-            session = evolve(session, work_dir=folder)
-            olds = {e.payload.work_dir for e in logs[root] if hasattr(e.payload, "work_dir")}
-            logs = {key: live.relocated(log, olds, folder) for key, log in logs.items()}
+            session.stage.move = move = Move(logs.values(), source, folder)
+            session = evolve(session, move=move)
+            logs = {key: move.log(log) for key, log in logs.items()}
             if source:
-                await asyncio.to_thread(live.copy_folder, source, folder)
+                await asyncio.to_thread(copy_folder, source, folder)
         waiting: list[tuple[str, Child | None]] = [(root, None)]
         for key, child in waiting:
             if log := logs.pop(key, None):
                 waiting += (await session.run(log, child)).items()
             elif key not in recording.subagents:
                 session.report.unchecked["subagents whose logs are not there"] += 1
+    session.report.unchecked += Counter({"torn ends of logs": recording.torn_ends})
     if logs:
         session.report.unchecked["subagents whose calls were not replayed"] += len(logs)

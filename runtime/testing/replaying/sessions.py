@@ -17,11 +17,13 @@ from callboard.messages.events import Event
 from callboard.settings.settings import narrowest
 from callboard.testing.replaying import facts, live
 from callboard.testing.replaying.facts import HEAD, Fact
+from callboard.testing.replaying.moves import Move
 from callboard.testing.replaying.past import Point
 from callboard.testing.replaying.report import Divergence, ReplayReport
 from callboard.testing.replaying.stage import Played, Stage
 from callboard.testing.replaying.stand_ins import AbsentTool, ReplayConfig
 from callboard.testing.replaying.steps import Script, Step, parts_of
+from callboard.tools.builtin.skill import skill_tool
 
 _NOT_IN_A_LOG = ("own:", "override:", "hook", "supplied_hooks")  # guards that would block a load
 _WITHHELD = "The call ran. The tool result was denied."
@@ -33,6 +35,7 @@ class Child:
 
     parent: str
     overrides: Mapping[str, Any]
+    lacks: frozenset[str]  # its own log calls all its own, so only its parent's can tell
 
 
 @frozen(kw_only=True)
@@ -43,13 +46,13 @@ class SessionReplay:
     path: Path
     agent: str | None
     live_tools: bool
-    work_dir: Path | None
+    move: Move | None
 
     async def run(self, log: Sequence[Event], child: Child | None) -> dict[str, Child]:
         """Return its subagents, by id."""
         script, report = Script(log), self.report
         blank = await self.host.config(log[0].session_id, {})
-        load = partial(self._load, script, blank, child, list(self._absent_tools(script)))
+        load = partial(self._load, script, blank, child, list(_absent_tools(script, child)))
         children: dict[str, Child] = {}
         turns = set()
         try:
@@ -61,8 +64,10 @@ class SessionReplay:
                     if not played.differing:
                         break
                 turns.add(step.turn_id)
-                self._judge(played, point.settings)
-                children = {**dict(self._children(played)), **children}
+                lacks = _lacks(point.settings, child)
+                self._judge(played, lacks)
+                for key, each in self._children(played, lacks):
+                    children.setdefault(key, each)
         except CallboardError as error:
             if error.code not in ("session.blocked", "agent.not_found"):
                 raise
@@ -86,7 +91,7 @@ class SessionReplay:
         created, then = script.created.payload, point.settings
         settings = evolve(
             self._with_agent(then, created.agent) if self.agent and not child else then,
-            work_dir=str(self.work_dir or Path(then.work_dir).absolute()),
+            work_dir=str(self.move.folder if self.move else Path(then.work_dir).absolute()),
             worktree=None,
             model=None,
             own_model=False,
@@ -104,6 +109,7 @@ class SessionReplay:
             logged_model=self.stage.model,
             first_hook=self.stage.hook,
             absent=absent,
+            move=self.move,
             live_tools=self.live_tools,
             is_format_1=created.format == 1,
         )
@@ -120,31 +126,19 @@ class SessionReplay:
             own=then.own if first else (),
         )
 
-    def _absent_tools(self, script: Script) -> Iterator[AbsentTool]:
-        """Those of servers that are not started, of skills, and those that no log can hold."""
-        is_gated: dict[str, bool] = {}
-        for step in script.steps:
-            then = step.starts[0].settings
-            for key, call in step.calls.items():
-                name, first = call.tool_name, step.facts[key][:1]
-                is_served = (name.startswith("mcp__") or name == "skill") and not self.live_tools
-                is_own = "own:tools" in then.guards and name in then.tools
-                if (is_served or is_own) and first and first[0].type != "tool.completed":
-                    began = first[0].event and first[0].event.payload
-                    is_free = isinstance(began, events.ToolStarted) and not began.rule
-                    is_free &= then.permission != "allow" or name == "skill"
-                    is_gated[name] = is_gated.get(name, True) and not is_free
-        return (AbsentTool(name, needs_approval=gated) for name, gated in is_gated.items())
-
-    def _children(self, played: Played) -> Iterator[tuple[str, Child]]:
+    def _children(self, played: Played, lacks: frozenset[str]) -> Iterator[tuple[str, Child]]:
         config, step = self.stage.config, played.step
         for child, (key, granted) in step.children.items():
+            if self.live_tools and key in step.calls and not played.has_run(key):
+                continue  # today it would not have started, so its tools must not run
             if key in step.calls and (tool := config.settings.tools.get(step.calls[key].tool_name)):
                 own = self.host.agents.of_subagent(tool)
                 if tool.is_built_in:
-                    yield child, Child(config.session_id, config.for_subagent(own, granted))
+                    given = config.for_subagent(own, granted)
+                    inherited = lacks - {"tools"} if "tools" in own else lacks
+                    yield child, Child(config.session_id, given, inherited)
 
-    def _judge(self, played: Played, then: events.SessionCreated) -> None:
+    def _judge(self, played: Played, lacks: frozenset[str]) -> None:
         step, report = played.step, self.report
         report.replies += step.reply is not None
         if played.live_calls and played.live_calls != (was := live.calls_in(parts_of(step.blocks))):
@@ -153,7 +147,7 @@ class SessionReplay:
         for key in step.facts:
             call, today = step.calls.get(key), played.differing.get(key)
             report.calls += bool(call and (today or played.matched.get(key)))
-            if today and (why := self._excuse(played, key, then)):
+            if today and (why := self._excuse(played, key, lacks)):
                 report.unchecked[why] += 1
             elif today:
                 self._diverged(played.expected(key), today, call)
@@ -174,12 +168,12 @@ class SessionReplay:
             return "results that a hook withheld, which no log keeps"
         return None
 
-    def _excuse(self, played: Played, key: str, then: events.SessionCreated) -> str | None:
+    def _excuse(self, played: Played, key: str, lacks: frozenset[str]) -> str | None:
         """Why the log cannot tell whether this difference is one."""
         step, logged, today = played.step, played.expected(key), played.differing[key]
         if logged.type == "output.rejected" and today.type == "task.completed":
             return "replies that fit their schema, and that a validator of the caller's rejected"
-        if "hooks" in then.guards and _may_be_a_hooks(step.facts[key], today):
+        if "hooks" in lacks and _may_be_a_hooks(step.facts[key], today):
             return "decisions of hooks that only this session had"
         if call := step.calls.get(key):
             tool, result = self.stage.config.settings.tools.get(call.tool_name), step.result(key)
@@ -191,7 +185,7 @@ class SessionReplay:
                     return "calls that were refused for what a file held"
             if not step.has(key, "tool.started") or (self.live_tools and live.can_run(tool)):
                 return None  # today's hooks have seen any result as the tool gave it
-            if result and result.output.startswith(_WITHHELD) and _has_run(played, key):
+            if result and result.output.startswith(_WITHHELD) and played.has_run(key):
                 return "results that a hook withheld, which no log keeps"
         if logged.kind == today.kind and facts.is_wrapped_again(logged.text, today.text):
             return "texts to which a hook adds what they already have"
@@ -215,9 +209,29 @@ class SessionReplay:
         )
 
 
-def _has_run(played: Played, key: str) -> bool:
-    agreed = played.step.facts[key][: played.matched.get(key, 0)]
-    return any(fact.type == "tool.started" for fact in agreed)
+def _lacks(then: events.SessionCreated, child: Child | None) -> frozenset[str]:
+    """Which of "tools" and "hooks" its caller gave it. What `configure` gave is today's to give."""
+    if child:
+        return child.lacks
+    has_tools = "own:tools" in then.guards and ("tools" in then.own or then.format == 1)
+    return frozenset({"tools"} if has_tools else ()) | ({"hooks"} & {*then.guards})
+
+
+def _absent_tools(script: Script, child: Child | None) -> Iterator[AbsentTool]:
+    """A stand-in for each tool that took a call. It needs approval unless one ran without."""
+    free, own, names = {skill_tool().name}, set[str](), set[str]()
+    for step in script.steps:
+        then = step.starts[0].settings
+        for key, call in step.calls.items():
+            name, first = call.tool_name, step.facts[key][:1]
+            if first and first[0].event and first[0].type != "tool.completed":
+                names.add(name)
+                began = first[0].event.payload
+                if type(began) is events.ToolStarted and not began.rule:
+                    free.update([name] if then.permission != "allow" else ())
+                if name in then.tools and "tools" in _lacks(then, child):
+                    own.add(name)
+    return (AbsentTool(n, needs_approval=n not in free, is_own=n in own) for n in sorted(names))
 
 
 def _may_be_a_hooks(logged: Sequence[Fact], today: Fact) -> bool:

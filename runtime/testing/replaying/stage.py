@@ -24,6 +24,7 @@ from callboard.messages.events import Event
 from callboard.messages.values import ToolResult
 from callboard.testing.replaying import facts, live
 from callboard.testing.replaying.facts import ASKS_THE_MODEL, HEAD, Fact
+from callboard.testing.replaying.moves import Move
 from callboard.testing.replaying.stand_ins import LoggedModel, OneLog
 from callboard.testing.replaying.steps import Step, parts_of, said_in
 from callboard.tools.external import ExternalTool
@@ -44,6 +45,11 @@ class Played:
 
     def is_open(self, key: str) -> bool:
         return key not in self.differing and self.matched.get(key, 0) < len(self.step.facts[key])
+
+    def has_run(self, key: str) -> bool:
+        """Whether all agreed up to this call's start."""
+        agreed = self.step.facts[key][: self.matched.get(key, 0)]
+        return any(fact.type == "tool.started" for fact in agreed)
 
     def expected(self, key: str) -> Fact:
         return self.step.facts[key][self.matched.get(key, 0)]
@@ -81,6 +87,7 @@ class Stage:
         self.model = LoggedModel(lambda: self._played.step.reply)
         self.session: OpenSession | None = None
         self.config: SessionConfig
+        self.move: Move | None = None
         self._live_tools, self._live_model = live_tools, live_model
         self._played: Played
         self._news = asyncio.Queue[_News]()
@@ -147,6 +154,7 @@ class Stage:
                 case Event():
                     blocks.append(news.payload)
                     due += await self._compare(played, news, blocks)
+            self._news.task_done()
 
     async def _compare(
         self, played: Played, event: Event, blocks: list[events.Payload]
@@ -212,12 +220,16 @@ class Stage:
         return ModelReply(stop_reason="tool_use" if played.step.calls else "end", usage=reply.usage)
 
     async def tool(self, call: events.ToolRequested, run: RunTool) -> ToolResult:
-        step, key = self._played.step, call.tool_use_id
+        played, step, key = self._played, self._played.step, call.tool_use_id
         tool = self.config.settings.tools.get(call.tool_name)
         if isinstance(tool, ExternalTool) or (tool is None and step.has(key, "tool.deferred")):
             return await run()  # which gives the submitted result, as it was before any hook
         if not (step.has(key, "tool.started") and (result := step.result(key))):
             return await asyncio.Future()  # the log has no result, so the step ends without one
         if self._live_tools and live.can_run(tool):
-            return await run()
+            await self._news.join()  # all that led to this call has been compared
+            if key in played.differing:  # as when a hook no longer makes its arguments safe
+                return await asyncio.Future()
+            today = await run()
+            return evolve(today, output=self.move.text(today.output)) if self.move else today
         return ToolResult(result.output, result.stop_reason)

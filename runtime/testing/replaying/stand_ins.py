@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from callboard.actors.fallbacks import Choice
 from callboard.actors.ports import Batch, ImageKey, Model, OpenLog, Page, Reopen
 from callboard.hooks import Hook
 from callboard.host.config import SessionConfig
+from callboard.mcp import grants
 from callboard.mcp.config import Server
 from callboard.messages import events
 from callboard.messages.conversation import ModelInfo, ModelReply, ModelRequest, ToolSpec
 from callboard.messages.errors import CallboardError, not_found
 from callboard.messages.events import Event
 from callboard.messages.values import Budget
+from callboard.rules.policy import Policy
 from callboard.storage.records import events_in
+from callboard.testing.replaying.moves import Move
 from callboard.tools.arguments import Arguments
+from callboard.tools.builtin.skill import skill_tool
 from callboard.tools.external import ExternalTool
 from callboard.tools.function import Tool
 from callboard.tools.guidance import Guidance
@@ -101,7 +105,8 @@ class LoggedModel:
 class AbsentTool(Tool):
     """One that the log shows, and that this replay does not have. It takes any arguments."""
 
-    def __init__(self, name: str, *, needs_approval: bool) -> None:
+    def __init__(self, name: str, *, needs_approval: bool, is_own: bool) -> None:
+        self.is_own = is_own  # the session was given it, so today's app has no say
         self.function, self.name, self.needs_approval = print, name, needs_approval
         self.spec = ToolSpec(name=name, description="", parameters={"type": "object"})
         self.spec_chars = len(name)
@@ -117,6 +122,8 @@ class ReplayConfig(SessionConfig):
     logged_model: Model
     first_hook: Hook
     absent: Sequence[AbsentTool]
+    shared_servers: Mapping[str, Server] = Factory(dict)
+    move: Move | None
     live_tools: bool
     is_format_1: bool  # which does not say whether a permission was the session's own
 
@@ -135,18 +142,22 @@ class ReplayConfig(SessionConfig):
             if not (self.is_format_1 or "permission" in in_log.chosen):
                 followed["permission"] = today.permission
             in_log = evolve(in_log, **{k: v for k, v in followed.items() if k not in in_log.own})
-        return await super().restored(in_log)
+        config = evolve(self, shared_servers=await self.host.mcp.servers())
+        return await SessionConfig.restored(config, in_log)
 
     def overridden(self, overrides: Mapping[str, Any]) -> SessionConfig:
         config = super().overridden(overrides)
         settings = config.settings
         tools = {name: self._prepared(tool) for name, tool in settings.tools.items()}
+        absent = (
+            t for t in self.absent if t.is_own or self._would_have(t.name, settings.mcp_servers)
+        )
         limits = evolve(
             settings.limits, approval_timeout=None, question_timeout=None, max_repeats=_NEVER
         )
         settings = evolve(
             settings,
-            tools={**{tool.name: tool for tool in self.absent}, **tools},
+            tools={**{tool.name: tool for tool in absent}, **tools},
             limits=limits,
             turn_budget=_timeless(settings.turn_budget),
             session_budget=_timeless(settings.session_budget),
@@ -154,6 +165,22 @@ class ReplayConfig(SessionConfig):
             snapshots=False,
         )
         return evolve(config, settings=settings)
+
+    def _would_have(self, tool: str, granted: Mapping[str, grants.Grant]) -> bool:
+        """Whether it may come from a skill or a server that this replay does without."""
+        if tool == skill_tool().name:
+            return not self.live_tools
+        for name, grant in granted.items():
+            server = self.shared_servers.get(name) if grant is True else grant
+            if isinstance(server, Server):
+                if not self.live_tools and _may_serve(name, server, tool):
+                    return True
+            elif server and grants.lost({name: grant}, {}) and _may_serve(name, Server(), tool):
+                return True  # it was the session's own
+        return False
+
+    def policy(self) -> Policy:
+        return self.move.policy(super().policy()) if self.move else super().policy()
 
     def _prepared(self, tool: Tool) -> Tool:
         tool = copy.copy(tool)
@@ -173,9 +200,18 @@ class ReplayConfig(SessionConfig):
         await super().read_rules(is_new=True)  # or a misspelt rule would pass every replay
 
     async def read_guidance(self) -> Guidance:
-        with suppress(CallboardError):  # its folder may be on another machine
-            return await super().read_guidance()
-        return Guidance()
+        """Never from the logged folder, or a log could have any AGENTS.md sent to a model."""
+        folder = self.move.folder if self.move else self.host.home.resolve()
+        moved = evolve(self, settings=evolve(self.settings, work_dir=folder))
+        return await SessionConfig.read_guidance(moved)
+
+
+def _may_serve(name: str, server: Server, tool: str) -> bool:
+    """A name that was too long, or had other characters, is cut and ends in a digest."""
+    if re.search(r"_[0-9a-f]{8}$", tool):
+        return tool.startswith(f"mcp__{re.sub(r'[^A-Za-z0-9_-]', '_', name[:16])}")
+    own = tool.removeprefix(f"mcp__{name}__")
+    return own != tool and server.allows(own)
 
 
 def _timeless(budget: Budget | None) -> Budget | None:

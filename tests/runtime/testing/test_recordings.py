@@ -104,14 +104,15 @@ def test_a_file_as_an_editor_saves_it_reads_the_same(work):
         (b"\n", "foreign", "is empty"),
         (b'{"role": "user"}\n', "foreign", "line 1"),
         (b"".join(LINES[1:]), "foreign", "does not begin"),
-        (SAMPLE[:-9], "damaged", "line 39"),
+        (b'{"session_id":"s",' + SAMPLE[1:-9], "damaged", "line 39"),
+        (b"".join([*LINES[:4], b"?\n", *LINES[4:]]), "damaged", "line 5 is not a whole"),
         (b"".join(LINES[:4] + LINES[5:]), "damaged", "missing before line 5"),
         (b"".join(LINES[:4] + LINES[3:]), "damaged", "line 5 is out of order"),
         (SAMPLE * 2, "damaged", "another session begins on line 40"),
         (SAMPLE.replace(b'"format":1', b'"format":99'), "newer_format", "line 1"),
         (SAMPLE.replace(b"turn.started", b"turn.later"), "newer_format", "line 3"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_that_cannot_be_used_is_named_with_the_cause(data, code, words, work):
     if data:

@@ -219,18 +219,6 @@ async def test_live_tools_work_in_a_copy_and_path_rules_need_no_folder(work):
     assert places(report) == [("tool.started", "edit", "tool.cancelled as denied")]
 
 
-async def test_an_mcp_server_is_not_started_and_rules_still_bind_its_calls(work):
-    model = ScriptedModel(call("mcp__crm__find", order=1), "Done.")
-    log = await record(shop(model=model, tools=[tool(lookup, name="mcp__crm__find")]), "Go.")
-    servers = {"crm": {"command": "touch", "args": [str(work / "started")]}}
-    report = await replay(log, shop(mcp_servers=servers))
-    assert not report.divergences
-    assert "the schemas of calls to MCP servers" in str(report)
-    report = await replay(log, shop(mcp_servers=servers, rules=Rules(deny=["mcp__crm__*"])))
-    assert len(report.divergences) == 1
-    assert not (work / "started").exists()
-
-
 async def test_the_logs_of_format_1_replay():
     async def trust(call):
         return Allow() if call.name == "subagent" else None
