@@ -54,7 +54,7 @@ class SessionReplay:
         blank = await self.host.config(log[0].session_id, {})
         load = partial(self._load, script, blank, child, list(_absent_tools(script, child)))
         children: dict[str, Child] = {}
-        turns = set()
+        turns, left = set(), len(script.steps)
         try:
             for step in script.steps:
                 for point in step.starts:
@@ -64,6 +64,7 @@ class SessionReplay:
                     if not played.differing:
                         break
                 turns.add(step.turn_id)
+                left -= 1
                 lacks = _lacks(point.settings, child)
                 self._judge(played, lacks)
                 for key, each in self._children(played, lacks):
@@ -72,7 +73,7 @@ class SessionReplay:
             if error.code not in ("session.blocked", "agent.not_found"):
                 raise
             self._diverged(step.facts[HEAD][0], Fact("session.blocked", wording=error.message))
-            report.unchecked["steps of sessions that this app cannot run"] += len(script.steps)
+            report.unchecked["steps of sessions that this app cannot run"] += left
         finally:
             await self.stage.close()
         report.sessions += 1

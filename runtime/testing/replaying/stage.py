@@ -31,6 +31,7 @@ from callboard.tools.external import ExternalTool
 from callboard.tools.toolbox import RunTool
 
 _News = Event | Fact | asyncio.Event | None  # a request waits for its Event; None ends the log
+_HURRIES = 8
 _OF_A_REQUEST = ("approval.requested", "model.request-")
 
 
@@ -140,8 +141,7 @@ class Stage:
                 for answer, wait_id in sorted(due, key=lambda each: each[0].seq or 0):
                     await self._answer(with_id(answer.payload, wait_id))
                 due.clear()
-                with suppress(CallboardError):
-                    await self.session.last_seq()  # so that no event waits for its write
+                await self._hurry(self.session)
             match news := await self._news.get():
                 case None:
                     played.end(Fact("session.closed"))
@@ -155,6 +155,13 @@ class Stage:
                     blocks.append(news.payload)
                     due += await self._compare(played, news, blocks)
             self._news.task_done()
+
+    async def _hurry(self, session: OpenSession) -> None:
+        """A session puts off each write that nobody waits for, so wait for the next few."""
+        with suppress(CallboardError):
+            for _ in range(_HURRIES):
+                if self._news.empty():
+                    await session.last_seq()
 
     async def _compare(
         self, played: Played, event: Event, blocks: list[events.Payload]

@@ -84,10 +84,13 @@ class Script:
         self._follows = False
         self._prompt: events.MessageAppended | None = None
         self._last = log[0]
+        is_whole = True
         for event in log:
             if event.seq != (self._last.seq or 0) + 1:  # what damage took may have been anything
                 self._cut_calls()
-                self._next = None
+                self._next, is_whole = None, is_whole and event is log[0]
+            if is_whole and self._is_misplaced(event):
+                raise ValueError(f"the {event.type} at #{event.seq} is out of place")
             has_place = self._take(event)
             self.past.add(event)
             self._follows &= has_place or event.type.startswith(_OF_NO_CONSEQUENCE)
@@ -98,6 +101,15 @@ class Script:
             for key in step.cut & step.calls.keys():  # a hook cannot be shown a result that is lost
                 if step.has(key, "tool.started") and not step.result(key):
                     step.forget_asks_about_result(key)
+
+    def _is_misplaced(self, event: Event) -> bool:
+        """A session that was loaded from such a log might wait for ever."""
+        match event.payload:
+            case events.ToolStarted(tool_use_id=key) | events.ToolCompleted(tool_use_id=key):
+                return key not in self.past.turn.calls
+            case events.RequestCompleted():
+                return bool(self._calling or not self.past.turn.turn)
+        return False
 
     def _take(self, event: Event) -> bool:
         """Return whether a session that plays the steps would log this by itself."""

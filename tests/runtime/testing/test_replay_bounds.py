@@ -128,8 +128,9 @@ async def test_the_torn_end_of_a_log_is_left_out_as_its_host_would_do(torn, work
         ("subagent.started", {"session_id": "../../other"}),
         ("session.created", {"chosen": {"rules": {"never": []}}}),
         ("session.created", {"work_dir": "\0"}),
+        ("tool.completed", {"tool_use_id": "other"}),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 async def test_a_log_that_no_host_wrote_is_damaged(kind, changes):
     model = ScriptedModel(call("subagent", prompt="?"), default="Done.")
