@@ -192,7 +192,8 @@ def _read(path: Path) -> _File:
             if file.peek(2).startswith(codecs.BOM_UTF16_LE):  # as PowerShell's `>` writes
                 lines = file.read().decode("utf-16").encode().split(b"\n")
             for number, line in enumerate(lines, 1):
-                if record := line.removeprefix(codecs.BOM_UTF8).strip():
+                record = line.removeprefix(codecs.BOM_UTF8).strip()
+                if record and not record.startswith((b"#", b"//")):
                     found.add(record, number)
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", error)

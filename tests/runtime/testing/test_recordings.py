@@ -93,7 +93,8 @@ def test_redaction_spares_only_the_fields_that_it_knows():
 def test_a_file_as_an_editor_saves_it_reads_the_same(work):
     (work / "clean").write_bytes(SAMPLE)
     for encoding in ("utf-8-sig", "utf-16"):
-        (work / "saved").write_bytes(SAMPLE.decode().replace("\n", "\r\n\r\n").encode(encoding))
+        text = f"# A note\n// Another\n{SAMPLE.decode()}".replace("\n", "\r\n\r\n")
+        (work / "saved").write_bytes(text.encode(encoding))
         assert read_recording(work / "saved").events == read_recording(work / "clean").events
 
 
