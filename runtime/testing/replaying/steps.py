@@ -109,6 +109,8 @@ class Script:
                 return key not in self.past.turn.calls
             case events.RequestCompleted():
                 return bool(self._calling or not self.past.turn.turn)
+            case events.MessageAppended() | events.TurnEnded():
+                return event.turn_id != self.past.session.turn_id
         return False
 
     def _take(self, event: Event) -> bool:

@@ -140,3 +140,14 @@ async def test_a_log_that_no_host_wrote_is_damaged(kind, changes):
     log.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     with pytest.raises(CallboardError, match=r"log\.jsonl is damaged"):
         await replay(log, shop(tools=[subagent()]))
+
+
+@pytest.mark.parametrize("before", ["prompt.queued", "turn.started", "message.append"])
+async def test_a_turn_that_ends_before_its_prompt_is_damaged(before):
+    log = await record(shop(model=ScriptedModel(default="Done.")), "Go.")
+    lines = [*map(json.loads, log.read_text().splitlines())]
+    kinds = [line["type"] for line in lines]
+    lines.insert(kinds.index(before), lines.pop(kinds.index("turn.ended")))
+    log.write_text("".join(f"{json.dumps(x | {'seq': n})}\n" for n, x in enumerate(lines, 1)))
+    with pytest.raises(CallboardError, match=r"log\.jsonl is damaged"):
+        await replay(log, shop())
