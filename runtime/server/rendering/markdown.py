@@ -27,6 +27,7 @@ _AS_TYPED = re.compile(
     | (?<!\*)\*(?=\.\w)                      # *.py
     | (?<=[A-Za-z0-9])\*+(?=[A-Za-z0-9])     # 2*3*4
     | (?<=\w)\\(?=\.[A-Za-z])                # C:\me\.config
+    | \\\(.{1,300}?\\\) | \\\[\s[\s\S]{1,1000}?\\\]  # LaTeX
     """,
     re.VERBOSE,
 )
@@ -46,7 +47,7 @@ class _TooMuch(Exception):
 
 
 def _as_typed(state: StateInline, silent: bool) -> bool:
-    """Paths, globs and products are not emphasis."""
+    """Paths, globs and formulas have no emphasis and no escapes."""
     if not (found := _AS_TYPED.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:

@@ -27,6 +27,7 @@ def of_class(nodes, kind):
         "tests/**/*.py and src/**/*.js, or **/*.md and **/*.txt",
         "*.py, a/*.c and b/*.h",
         r"C:\Users\me\.config",
+        r"\(a *b* \{c\}\) and \[ x \, y \]",
         "2*3*4 and 2**3**4",
         "<b onclick=x>a</b> <script>1</script>",
         "[a]: https://example.org/hidden",
