@@ -42,8 +42,8 @@ def pytest_pyfunc_call(pyfuncitem):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left with one at the end."""
-    longest = ("test_real_model.py", "test_run.py", "test_simulation.py", "test_cluster.py")
-    items.sort(key=lambda item: item.path.name not in longest)
+    longest = ("real_model", "run", "simulation", "cluster", "docs", "crashes", "leaks")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
 def pytest_pycollect_makeitem(collector, name, obj):

@@ -33,7 +33,9 @@ REPLIES = {
 
 
 WITH_PROGRAMS = [
-    pytest.param(path, marks=[pytest.mark.slow] if path.stem == "crash_test_a_refund" else [])
+    pytest.param(
+        path, marks=[] if path.name in ("README.md", "tutorial.md") else [pytest.mark.slow]
+    )
     for path in (*PAGES, *EXAMPLES)
     if programs_in(path)
 ]

@@ -79,6 +79,7 @@ async def test_a_thousand_cycles_leave_nothing_behind(work):
     assert more_blocks - blocks < 2_000
 
 
+@pytest.mark.slow
 async def test_sessions_that_come_and_go_leave_nothing_in_their_harness(host, server, work):
     """Over HTTP, each with a command, and closed in the middle of a reply."""
     harness = await host("chat/m", tools=TOOLS, durability="os", agents_md=False, skills=False)

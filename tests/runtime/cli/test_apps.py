@@ -13,7 +13,7 @@ from tests.support.model_server import Say
 from tests.support.terminal import callboard, on_terminal
 
 APP = "--app=shop:harness"
-pytestmark = pytest.mark.usefixtures("shop")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shop")]
 
 
 def calls(name, **arguments):
@@ -124,7 +124,6 @@ async def test_sessions_searches_filters_and_orders(host):
     assert "No session matches." in (await callboard("sessions", "--state=failed")).err
 
 
-@pytest.mark.slow
 async def test_chat_answers_a_question_and_says_what_it_waits_for(server, home):
     server.script(calls("ask_user", question="Which parcel?"), calls("locate"))
     async with on_terminal("chat", APP, "--agent=support", "--session=s") as terminal:

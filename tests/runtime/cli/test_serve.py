@@ -10,6 +10,8 @@ from tests.support import until
 from tests.support.model_server import Say
 from tests.support.terminal import callboard, on_terminal
 
+pytestmark = pytest.mark.slow
+
 
 async def test_sigterm_keeps_the_queue(start, server, host):
     server.default = Say(calls=[("exec_command", {"cmd": "true"})])
@@ -47,7 +49,6 @@ async def test_kill_stops_the_server_and_its_token_is_in_none_of_its_output(star
     assert (home / "server.token").read_text().strip() not in err
 
 
-@pytest.mark.slow
 async def test_a_token_from_the_environment_is_printed_only_on_a_terminal(start, work):
     given = {"CALLBOARD_TOKEN": "a/secret"}
     async with on_terminal("serve", "--port", "0", env=given, cwd=work) as terminal:
