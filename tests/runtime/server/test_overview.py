@@ -30,13 +30,14 @@ async def authorize(access):
 
 @pytest.fixture(params=["files", "postgres", "plain"])
 def store(request):
+    """Name it before `host` and `serve`, so that its threads outlast them."""
     if request.param == "plain":
         return request.getfixturevalue("plain_store")
     url = request.getfixturevalue("url") if request.param == "postgres" else None
     return lambda: url
 
 
-async def test_a_new_host_filters_counts_and_adds_up_with_no_session_loaded(host, serve, store):
+async def test_a_new_host_filters_counts_and_adds_up_with_no_session_loaded(store, host, serve):
     began, first = time.time(), await host(**fleet.options(), store=store())
     parent = await fleet.begin(first, "parent", "Delegate Look", tenant="north", plan=1)
     await parent.fork(id="fork")
@@ -95,7 +96,7 @@ async def test_a_new_host_filters_counts_and_adds_up_with_no_session_loaded(host
 
 
 @pytest.mark.parametrize("store", ["files", "postgres"], indirect=True)
-async def test_a_day_of_usage_ends_at_midnight_in_utc(serve, store):
+async def test_a_day_of_usage_ends_at_midnight_in_utc(store, serve):
     api, midnight = await serve(store=store()), datetime(2026, 3, 1, tzinfo=UTC).timestamp()
     times = (midnight - 0.01, midnight, midnight + 86_399)
     charges = [Charge(seq, at, 1, 0, 0, 0, 0, False) for seq, at in enumerate(times)]
