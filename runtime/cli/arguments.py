@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from attrs import asdict
 from cyclopts import App
@@ -75,6 +76,19 @@ def read_prompt(argument: str) -> str:
             "Put the text in a file, and name the file.",
         )
     return exact_text(data, "The prompt")
+
+
+def text_of_file(flag: str, path: Path, most_mib: int) -> str:
+    """The file that a flag names. It may be a pipe, so it is read once."""
+    what, most = f"{flag} {path}", most_mib * 2**20
+    try:
+        with path.open("rb") as file:
+            data = file.read(most + 1)
+    except OSError as error:
+        raise invalid_argument(f"{what} cannot be read: {error.strerror}.") from None
+    if len(data) > most:
+        raise invalid_argument(f"{what} is larger than the limit of {most_mib} MiB.")
+    return exact_text(data, what)
 
 
 def exact_text(given: bytes | str, what: str) -> str:

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 
 from callboard.cli import bench_host
 from callboard.cli.apps import check_flags
-from callboard.cli.arguments import exact_text
+from callboard.cli.arguments import text_of_file
 from callboard.cli.flags import AgentName, AppName
 from callboard.cli.serving import TOKEN_VARIABLE
 from callboard.loadtest.answers import Policy
@@ -24,7 +24,7 @@ from callboard.loadtest.thresholds import Threshold
 from callboard.loadtest.workload import Conversation, digest, prompts_in, recordings_in
 from callboard.messages.errors import invalid_argument
 
-_MOST_BYTES = 64 * 2**20  # of a prompts file, or a baseline
+_MOST_MIB = 64  # of a prompts file, or a baseline
 _APART = {
     "users": ("rate", "sessions"),
     "server": ("app", "store", "kill_every"),
@@ -147,7 +147,8 @@ class BenchFlags:
         }
         plan, baseline = evolve(plan, conditions=conditions), None
         if self.baseline:
-            baseline = baseline_in(_text_of("--baseline", self.baseline), self.baseline, plan)
+            text = text_of_file("--baseline", self.baseline, _MOST_MIB)
+            baseline = baseline_in(text, self.baseline, plan)
         return Experiment(
             plan=plan,
             conversations=conversations,
@@ -234,7 +235,7 @@ class BenchFlags:
                 raise invalid_argument(f"--metadata takes KEY=VALUE, not {item!r}.")
         found = [Conversation()]
         if self.prompts:
-            found = [prompts_in(_text_of("--prompts", self.prompts), self.prompts)]
+            found = [prompts_in(text_of_file("--prompts", self.prompts, _MOST_MIB), self.prompts)]
         elif self.replay:
             found = recordings_in(self.replay, has_tools=bool(self.app))
         return [
@@ -247,17 +248,6 @@ def _describe(files: Sequence[Path]) -> str | None:
     if len(files) > 1:
         return f"{len(files):,} files or folders"
     return files[0].name if files else None
-
-
-def _text_of(flag: str, path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise invalid_argument(f"{flag} {path} cannot be read: {error.strerror}.") from None
-    if len(data) > _MOST_BYTES:
-        raise invalid_argument(f"{flag} {path} is over the limit of {_MOST_BYTES >> 20} MiB.")
-    return exact_text(data, f"{flag} {path}")
 
 
 def _token(file: Path | None) -> str | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from callboard.cli.arguments import exact_text
+from callboard.cli.arguments import text_of_file
 from callboard.messages.errors import CallboardError, invalid_argument
 from callboard.messages.json_safe import JsonObject
 from callboard.providers.config import json_file
 
-MAX_BYTES = 2**20
+MAX_MIB = 1
 
 
 def read_schema(path: Path) -> JsonObject:
@@ -19,15 +19,9 @@ def read_schema(path: Path) -> JsonObject:
     from referencing.exceptions import Unresolvable
 
     what = f"--output-schema {path}"
+    text = text_of_file("--output-schema", path, MAX_MIB)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise invalid_argument(f"{what} cannot be read: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise invalid_argument(f"{what} is larger than the limit of 1 MiB.")
-    try:
-        schema: JsonObject = json_file.parse(exact_text(data, what), path, dict[str, Any])
+        schema: JsonObject = json_file.parse(text, path, dict[str, Any])
         if not schema:
             raise invalid_argument(f"{what} is empty. It must hold a JSON Schema.")
         jsonschema.Draft202012Validator.check_schema(schema)
