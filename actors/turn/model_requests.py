@@ -40,8 +40,10 @@ class ModelRequests:
     def use(self, choice: Choice | None, is_own: bool) -> None:
         self.route = Route(choice) if choice else None
         self._state.transcript.cache = {}
-        if choice and (name_of(choice), is_own) != (self._state.model, self._state.own_model):
-            name, window = name_of(choice), Route(choice).first.info.context_window
+        if self.route is None:
+            return
+        name, window = name_of(self.route.choice), self.route.first.info.context_window
+        if (name, is_own) != (self._state.model, self._state.own_model):
             self._record(events.SessionModel(model=name, own_model=is_own, context_window=window))
 
     def make(
