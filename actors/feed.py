@@ -89,7 +89,8 @@ class Feed:
         for _, size in batch:
             self._size += size
             self._burst_size += size
-        self._largest_burst = max(self._largest_burst, self._burst_size)
+        if self._burst_size > self._largest_burst:
+            self._largest_burst = self._burst_size
         self._wake()
 
     def cut_off(self) -> None:

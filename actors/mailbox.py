@@ -94,6 +94,7 @@ class Promise(Generic[R]):
 class Nobody:
     """Stands in for an asker or a parent that does not care."""
 
+    __slots__ = ()
     wanted = False
 
     def tell(self, value: object) -> None:
@@ -151,6 +152,8 @@ class Address(Generic[M]):
 
 
 class Actor(Generic[M]):
+    __slots__ = ("_children", "_parent", "address", "dispatcher")
+
     def __init__(self, dispatcher: Dispatcher, parent: Recipient[Crashed]) -> None:
         self.dispatcher = dispatcher
         self.address: Address[M] = Address(dispatcher, self._handle)

@@ -200,6 +200,14 @@ class Record:
 
 
 @frozen
+class Publish:
+    """A delta, for the subscribers alone. It stays behind all that was recorded before it."""
+
+    turn_id: str | None
+    delta: Payload
+
+
+@frozen
 class Acknowledge(Generic[T]):
     """Send `value` to `reply` once everything recorded before this message is durable."""
 

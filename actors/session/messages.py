@@ -435,6 +435,7 @@ Request = (
 )
 Report = (
     commands.Record
+    | commands.Publish
     | commands.Acknowledge[Any]
     | commands.Dropped
     | commands.TaskEnded

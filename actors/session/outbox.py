@@ -9,13 +9,17 @@ something that a crash could undo.
 from __future__ import annotations
 
 import time
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, TypeVar
 
 from callboard.actors.feed import Deltas, Weighed
 from callboard.actors.ports import Batch, Standing
 from callboard.messages import codec
 from callboard.messages.events import Event, Payload, StatusUpdate
+
+T = TypeVar("T")
 
 _OVERHEAD = 256  # bytes that an event takes beyond its text
 
@@ -26,7 +30,7 @@ class Outbox:
         self.seq = seq
         self.unwritten: list[bytes] = []
         self._committed = seq
-        self._held: deque[tuple[int, Callable[[], None]]] = deque()
+        self._held: list[tuple[int, Callable[[Any], None], object]] = []
 
     def stamp(self, turn_id: str | None, payload: Payload) -> Weighed:
         """Make an event. A durable one takes the next number and joins the next batch."""
@@ -41,12 +45,12 @@ class Outbox:
         self.unwritten.append(line)
         return event, _OVERHEAD + len(line)
 
-    def when_durable(self, action: Callable[[], None]) -> None:
-        """Run `action` once all events stamped so far are committed, in the order of asking."""
+    def when_durable(self, action: Callable[[T], None], value: T) -> None:
+        """Call `action(value)` once all events stamped so far are committed, in order of asking."""
         if self._committed == self.seq:
-            action()
+            action(value)
         else:
-            self._held.append((self.seq, action))
+            self._held.append((self.seq, action, value))
 
     def take_batch(self, standing: Standing | None = None) -> Batch:
         batch = Batch(lines=self.unwritten, last_seq=self.seq, standing=standing)
@@ -55,17 +59,16 @@ class Outbox:
 
     def committed(self, seq: int) -> None:
         self._committed = seq
-        while self._held and self._held[0][0] <= seq:
-            self._held.popleft()[1]()
+        cut = bisect_right(self._held, seq, key=itemgetter(0))
+        due, self._held = self._held[:cut], self._held[cut:]
+        for _, action, value in due:
+            action(value)
 
 
 def weighed(event: Event) -> Weighed:
     if event.seq:
         return event, _OVERHEAD + len(codec.encode(event))
-    return event, _OVERHEAD * _parts(event.payload) + len(getattr(event.payload, "text", ""))
-
-
-def _parts(payload: Payload) -> int:
-    if isinstance(payload, Deltas):
-        return len(payload.pieces)
-    return 1 + 2 * len(payload.status.queued_messages) if isinstance(payload, StatusUpdate) else 1
+    if (kind := type(payload := event.payload)) is StatusUpdate:
+        return event, _OVERHEAD * (1 + 2 * len(payload.status.queued_messages))
+    parts = len(payload.pieces) if kind is Deltas else 1
+    return event, _OVERHEAD * parts + len(getattr(payload, "text", ""))

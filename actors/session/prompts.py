@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextvars import Context
 from functools import partial
 from typing import Any
 
-from attrs import Factory, define
+from attrs import define
 
 from callboard.actors.feed import Feed
 from callboard.actors.mailbox import Actor, Address, logger
@@ -43,7 +43,7 @@ class Prompts:
     _stuck: CallboardError | None
     _record: Callable[[Sequence[Payload]], None]
     _answer: Callable[[Recipient[Any], object], None]  # once all that is recorded is durable
-    _leaving: set[str] = Factory(set)  # queued in the log, but the queue is told to drop them
+    _leaving: Set[str] = frozenset()  # queued in the log, but the queue is told to drop them
     naming: asyncio.Future[events.SessionName] | None = None
 
     def accept(
@@ -117,7 +117,7 @@ class Prompts:
 
     def look_up(self, prompt_id: str) -> None:
         if page := self._subscribers.ending_to_fetch(prompt_id, self._state):
-            self._outbox.when_durable(partial(self._fetch_outcome, prompt_id, page))
+            self._outbox.when_durable(partial(self._fetch_outcome, prompt_id), page)
 
     def _fetch_outcome(self, prompt_id: str, page: Page) -> None:
         self._session.spawn(self._store.read(page), partial(own.Fetched, prompt_id))

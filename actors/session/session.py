@@ -86,7 +86,7 @@ class Session(Actor[own.SessionMessage]):
         self._outbox = Outbox(self._id, loaded.last_seq)
         self._subscribers = subscribers
         self._commits = Commits(self, self._outbox, loaded)
-        self._recovery, self._stuck = loaded.recovery, loaded.stuck
+        self._recovery = loaded.recovery
         self._wakes = Wakes(self._state, self._recovery)
         self._trial: asyncio.Future[None] | None = None  # it waits or runs as a suspect
         self._has_begun = False
@@ -130,7 +130,7 @@ class Session(Actor[own.SessionMessage]):
             outbox=self._outbox,
             store=loaded.store,
             queue=self._queue,
-            stuck=self._stuck,
+            stuck=loaded.stuck,
         )
         self._performer = Performer(
             **shared,
@@ -167,7 +167,7 @@ class Session(Actor[own.SessionMessage]):
             self._queue.tell(commands.Hold())
         elif self._state.restoring:
             self._rewinds.finish(self._state.restoring, self._settings.wiring.rewinder())
-        self._subscribers.fail_unended(self._state, self._stuck)
+        self._subscribers.fail_unended(self._state, loaded.stuck)
         self._record(None, [], with_status=True)
         self._has_begun = True
         self._kernel.tell(Start(self._queue))
@@ -194,6 +194,10 @@ class Session(Actor[own.SessionMessage]):
 
     def receive(self, message: own.SessionMessage) -> None:
         match message:
+            case commands.Publish():
+                if not self._failure:
+                    delta = self._outbox.stamp(message.turn_id, message.delta)
+                    self._outbox.when_durable(self._subscribers.publish_delta, delta)
             case commands.Record(turn_id, payloads):
                 self._record(turn_id, payloads)
                 if self._state.subagents and not self._failure:
@@ -282,7 +286,7 @@ class Session(Actor[own.SessionMessage]):
                 self._performer.carry_out(reply, asked, local)
             case own.Subscribe(reply, feed):
                 if feed:
-                    self._outbox.when_durable(partial(self._subscribers.subscribe, feed))
+                    self._outbox.when_durable(self._subscribers.subscribe, feed)
                 self._answer(reply, self._outbox.seq)
             case own.Wake(reply, own.Purpose.DUE) if self._settings.refusal:
                 reply.fail(copy.copy(self._settings.refusal))
@@ -350,12 +354,12 @@ class Session(Actor[own.SessionMessage]):
             self._supervisor.tell(own.Moved())
         if with_status and self._subscribers.wants_status:
             batch.append(self._outbox.stamp(None, self._state.status_update()))
-        self._outbox.when_durable(partial(self._subscribers.publish, batch))
+        self._outbox.when_durable(self._subscribers.publish, batch)
         self._commits.in_a_while()
 
     def _answer(self, reply: Recipient[Any], value: object) -> None:
         if not self._failure:
-            self._outbox.when_durable(partial(reply.tell, value))
+            self._outbox.when_durable(reply.tell, value)
             self._commits.at_once()
 
     def _flush(self) -> None:

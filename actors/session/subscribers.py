@@ -139,6 +139,12 @@ class Subscribers:
             elif isinstance(payload, events.ToolDelta):
                 self._output.add(event)
 
+    def publish_delta(self, delta: Weighed) -> None:
+        """As `publish`, for more of the block that is open."""
+        for feed in self._feeds + self._watchers:
+            feed.push((delta,), self._dispatcher.rounds)
+        self._block.append(delta[0].payload.text)
+
     def ending_to_fetch(self, prompt_id: str, state: SessionState) -> Page | None:
         """Where the prompt ended, if it has. Whoever awaits an unknown one is told so."""
         if (span := state.span(prompt_id)) is None:

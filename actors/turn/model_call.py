@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import get_args
 
 from attrs import evolve
 
@@ -68,18 +68,23 @@ class _Watch:
             self.silence = max(self._first, self._stall)
             return
         self.silence, self._heard = self._stall, self._loop.time()
-        parts = tuple(parts)
-        if not _PARTS.issuperset(kinds := list(map(type, parts))):
-            odd = ({*kinds} - _PARTS).pop()
-            raise TypeError(f"emit takes a list of parts, not of {odd.__name__}")
-        self._calls += kinds.count(ToolCall)
+        parts, chars = tuple(parts), 0
+        for part in parts:
+            chars += len(part) if type(part) is str else self._checked_size(part)
+        self._meter.pieces += 1
+        self._meter.chars += chars or CHARS_PER_TOKEN  # for a call in the making
+        if parts:
+            self._emit(parts)
+
+    def _checked_size(self, part: Part) -> int:
+        if type(part) not in _PARTS:
+            raise TypeError(f"emit takes a list of parts, not of {type(part).__name__}")
+        if not isinstance(part, ToolCall):
+            return len(getattr(part, "text", ""))
+        self._calls += 1
         if self._calls > MAX_CALLS:
             raise ModelError("protocol", f"{self._model} sent more than {MAX_CALLS} tool calls.")
-        self._meter.pieces += 1
-        is_all_text = kinds.count(str) == len(kinds)  # the common case, for which `len` is quicker
-        size: Callable[[Any], int] = len if is_all_text else _size
-        self._meter.chars += sum(map(size, parts)) or CHARS_PER_TOKEN  # for a call in the making
-        self._emit(parts)
+        return len(part.arguments)
 
     def _look(self) -> None:
         """Looking now and then costs less than moving a timer for each part."""
@@ -87,12 +92,6 @@ class _Watch:
             self.timer = self._loop.call_later(min(left, self._stall), self._look)
         else:
             self.deadline.reschedule(0)
-
-
-def _size(part: Part) -> int:
-    if isinstance(part, str):
-        return len(part)
-    return len(part.arguments if isinstance(part, ToolCall) else getattr(part, "text", ""))
 
 
 def as_model_error(error: BaseException) -> CallboardError:

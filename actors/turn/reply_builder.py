@@ -40,11 +40,24 @@ class ReplyBuilder:
         self._input_estimate = input_estimate
         self._origin = str(self.model.info)
         self._used = used_call_ids
-        self._own_ids: set[str] = set()
+        self._own_ids: list[str] = []
         self._text: list[str] = []
         self._thinking: list[str] = []
+        self._to_take = 0  # offers that were declined, and have yet to come to `take`
+
+    def offer(self, parts: Sequence[Any]) -> Payload | None:
+        """Their delta, if these parts only lengthen the open block. Else they must go to `take`."""
+        if not self._to_take:
+            kinds = {*map(type, parts)}
+            if self._text and kinds == {str}:
+                return _lengthen(self._text, TextDelta, parts)
+            if self._thinking and kinds == {ThinkingDelta}:
+                return _lengthen(self._thinking, ThinkingDelta, [part.text for part in parts])
+        self._to_take += 1
+        return None
 
     def take(self, parts: Sequence[Part]) -> list[Payload]:
+        self._to_take -= 1
         payloads: list[Payload] = []
         for kind, group in itertools.groupby(parts, type):
             run: list[Any] = list(group)
@@ -65,10 +78,7 @@ class ReplyBuilder:
         self, block: list[str], kind: type[TextDelta | ThinkingDelta], pieces: list[str]
     ) -> list[Payload]:
         settled = [] if block else self.settle()
-        if not (text := "".join(pieces)).isascii():
-            text = "".join(pieces := list(map(clean, pieces)))
-        block.append(text)
-        return [*settled, Deltas(kind, pieces, text) if pieces[1:] else kind(text=text)]
+        return [*settled, _lengthen(block, kind, pieces)]
 
     def settle(self, opaque: str | None = None) -> list[Payload]:
         """Close the block that is being streamed."""
@@ -111,7 +121,7 @@ class ReplyBuilder:
         call_id = call.id
         if not CALL_ID.fullmatch(call_id) or call_id in self._used or call_id in self._own_ids:
             call_id = f"call_{secrets.token_hex(12)}"
-        self._own_ids.add(call_id)
+        self._own_ids.append(call_id)
         arguments = parse_object(call.arguments)
         return events.ToolRequested(
             tool_use_id=call_id,
@@ -122,6 +132,15 @@ class ReplyBuilder:
             opaque=call.opaque,
             origin=self._origin if call.opaque else None,
         )
+
+
+def _lengthen(
+    block: list[str], kind: type[TextDelta | ThinkingDelta], pieces: Sequence[str]
+) -> Payload:
+    if not (text := "".join(pieces)).isascii():
+        text = "".join(pieces := list(map(clean, pieces)))
+    block.append(text)
+    return Deltas(kind, pieces, text) if len(pieces) > 1 else kind(text=text)
 
 
 def _with_all_digits(text: str, parsed: JsonObject) -> str | None:

@@ -45,8 +45,16 @@ from callboard.actors.turn.tool_runner import Halt, Halted, Ran, Run, ToolRunner
 from callboard.actors.turn.turn_limits import TurnLimits
 from callboard.messages import commands, events
 from callboard.messages.checks import random_id
-from callboard.messages.commands import Acknowledge, Close, Crashed, Recipient, Record, Reply
-from callboard.messages.conversation import ModelReply
+from callboard.messages.commands import (
+    Acknowledge,
+    Close,
+    Crashed,
+    Publish,
+    Recipient,
+    Record,
+    Reply,
+)
+from callboard.messages.conversation import ModelReply, Part
 from callboard.messages.errors import CallboardError, ErrorInfo, busy
 from callboard.messages.events import Payload
 from callboard.messages.values import Interrupted, OutcomeKind
@@ -59,7 +67,7 @@ class TurnKernel(Actor[own.KernelMessage]):
     def __init__(
         self,
         dispatcher: Dispatcher,
-        session: Recipient[Record | Acknowledge[Any] | commands.EndSubagents | Crashed],
+        session: Recipient[Record | Publish | Acknowledge[Any] | commands.EndSubagents | Crashed],
         state: TurnState,
         setup: Setup,
         next_setup: Setup,
@@ -325,10 +333,16 @@ class TurnKernel(Actor[own.KernelMessage]):
     # The model
 
     def _request(self, step: int, tokens: int) -> None:
-        work = self._requests.make(
-            self._setup, tokens, lambda parts: self.address.tell(own.Streamed(step, parts))
-        )
+        work = self._requests.make(self._setup, tokens, partial(self._pass_on, step))
         self._pending = self.spawn(work, partial(own.Replied, step), self._context)
+
+    def _pass_on(self, step: int, parts: Sequence[Part]) -> None:
+        """The model calls this. More of an open block decides nothing, so it skips this mailbox."""
+        reply = self._requests.reply if step == self._step_number else None
+        if reply and (delta := reply.offer(parts)):
+            self._session.tell(Publish(self._turn.id, delta))
+        else:
+            self.address.tell(own.Streamed(step, parts))
 
     def _request_completed(self, reply: ModelReply) -> None:
         if error := self._requests.completed(reply, self._setup):

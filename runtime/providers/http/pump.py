@@ -21,7 +21,8 @@ Take = Callable[[bytes], bool]
 
 class Pump:
     def __init__(self) -> None:
-        self._ready: deque[_Relay] = deque()
+        self._waiting: deque[_Relay] = deque()
+        self._read = 0  # streams, in this step of the loop
 
     async def run(self, response: aiohttp.ClientResponse, take: Take) -> None:
         """Give `take` the body's bytes, until it returns True or they end or break off."""
@@ -39,15 +40,19 @@ class Pump:
             relay.detach()
 
     def schedule(self, relay: _Relay) -> None:
-        if not self._ready:
-            asyncio.get_running_loop().call_soon(self._step)
-        self._ready.append(relay)
+        """Drain it now, or in a later step if this one has had its share."""
+        if self._read >= STREAMS_PER_STEP:
+            self._waiting.append(relay)
+            return
+        self._read += 1
+        relay.drain()
+        if self._read == 1:
+            relay.finished.get_loop().call_soon(self._next_step)
 
-    def _step(self) -> None:
-        for _ in range(min(len(self._ready), STREAMS_PER_STEP)):
-            self._ready.popleft().drain()
-        if self._ready:
-            asyncio.get_running_loop().call_soon(self._step)
+    def _next_step(self) -> None:
+        self._read = 0
+        for _ in range(min(len(self._waiting), STREAMS_PER_STEP)):
+            self.schedule(self._waiting.popleft())
 
 
 class _Relay(asyncio.Protocol):
