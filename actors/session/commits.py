@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -11,20 +10,20 @@ from callboard.actors.ports import Standing
 from callboard.actors.session.messages import Flush, Loaded, SessionMessage, Written
 from callboard.actors.session.outbox import Outbox
 
-COMMIT_DELAY = 0.015  # seconds by which a write is put off if nobody waits for it
-
 
 class Commits:
     def __init__(self, session: Actor[SessionMessage], outbox: Outbox, loaded: Loaded) -> None:
         self._session, self._outbox = session, outbox
         self._log, self._writes = loaded.opened.log, loaded.writes
-        self._timer: asyncio.TimerHandle | None = None
+        self._is_put_off = False
         self._is_writing = False
         self.is_due = False
 
     def in_a_while(self) -> None:
-        if self._outbox.unwritten and not (self._timer or self.is_due):
-            self._timer = self._session.after(COMMIT_DELAY, Flush())
+        if self._outbox.unwritten and not (self._is_put_off or self.is_due):
+            self._is_put_off = True
+            write = partial(self._session.address.tell, Flush())
+            self._writes.put_off(self._outbox.session_id, write)
 
     def at_once(self) -> None:
         if self._outbox.unwritten and not self.is_due:
@@ -35,9 +34,7 @@ class Commits:
         """Start the write that is due, unless one is under way. With None, nothing is written."""
         if self._is_writing or not self.is_due:
             return
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self.is_due = None, False
+        self._is_put_off = self.is_due = False
         if self._outbox.unwritten and standing:
             self._is_writing = True
             self._writes.begin(self._outbox.session_id)

@@ -33,7 +33,7 @@ async def test_a_log_is_numbered_json_lines_that_only_its_owner_reads(log):
 async def test_a_turn_syncs_at_its_three_points(scripted, home, monkeypatch, durability):
     session, _ = await scripted(call("echo", text="x"), "ok", tools=[echo], durability=durability)
     synced = []
-    monkeypatch.setattr("callboard.actors.session.commits.COMMIT_DELAY", 60)
+    monkeypatch.setattr("callboard.actors.pending_writes.COMMIT_DELAY", 60)
     monkeypatch.setattr("sys.platform", "linux")
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(records(log_of(home))[-1]["type"]))
     await session.run("go")
