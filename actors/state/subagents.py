@@ -44,6 +44,8 @@ class Subagent:
 class Subagents(dict[str, Subagent]):
     """By the ids of their sessions."""
 
+    __slots__ = ("at_work",)
+
     def __init__(self) -> None:
         self.at_work: dict[str, Subagent] = {}
 

@@ -65,7 +65,10 @@ class Wait:
 class Waits(dict[str, Wait]):
     """The open waits, by id."""
 
-    has_deadlines = True  # not in a subagent: its parent, which takes the answers, keeps the time
+    __slots__ = ("has_deadlines",)
+
+    def __init__(self) -> None:
+        self.has_deadlines = True  # not in a subagent, whose parent keeps the time
 
     def apply(self, payload: Payload) -> bool:
         """Return whether the event opened or ended a wait."""

@@ -7,10 +7,7 @@ two calls that take turns do.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-
-from attrs import evolve
 
 from callboard.messages.conversation import AssistantMessage, Message, ToolCall
 
@@ -20,19 +17,19 @@ WAITED = 1.0  # seconds. Calls that take so long wait for something, as `sleep 5
 
 class Repeats:
     def __init__(self) -> None:
-        self._known: set[int] = set()
-        self._counts: Counter[int] = Counter()
+        self._known: dict[int, None] = {}
+        self._counts: dict[int, int] = {}
 
     def after(self, messages: Sequence[Message], seconds: float) -> int:
         """Take the step with which `messages` end, and return how often it has been repeated."""
         made = _calls_at_end(messages)
-        if not made or not made <= self._known:
-            self._known |= made
+        if not made or not made <= self._known.keys():
+            self._known |= dict.fromkeys(made)
             self._counts.clear()
             return 0
         if seconds >= WAITED:
             return 0
-        self._counts.update(made)
+        self._counts |= {call: self._counts.get(call, 0) + 1 for call in made}
         return min(self._counts[call] for call in made)
 
 
@@ -43,7 +40,7 @@ def _calls_at_end(messages: Sequence[Message]) -> set[int]:
     calls = (block for block in reply.blocks if isinstance(block, ToolCall))
     return {
         # The text of a failure may hold a time or a reference that is never the same.
-        hash((call.name, call.arguments, result.is_error or evolve(result, call_id="")))
-        for call, result in zip(calls, messages[-1].results, strict=False)
-        if call.name != POLLING or result.is_error
+        hash((call.name, call.arguments, r.is_error or (r.text, r.images, r.documents)))
+        for call, r in zip(calls, messages[-1].results, strict=False)
+        if call.name != POLLING or r.is_error
     }

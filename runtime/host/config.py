@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ class SessionConfig:
             + self.settings.hooks
         )
 
-    @property
+    @cached_property
     def output_dir(self) -> Path:
         return self.host.output_dir(self.session_id)
 

@@ -155,12 +155,12 @@ async def _first_settings(config: SessionConfig, metadata: JsonObject) -> Sessio
     granted = base.mcp_servers or dict.fromkeys(await host.mcp.servers(), True)
     servers = {} if config.parent else {**granted, **supplied.get("mcp_servers", {})}
     settings = evolve(base, **{**supplied, "mcp_servers": servers}, work_dir=folder)
-    settings = evolve(
-        settings.overridden(overrides),
-        overriding=logged.overriding(supplied, overrides),
-        hook_guards=host.hook_names.first_guards(),
-        was_supplied=logged.supplied_names((), supplied),
-    )
+    worked_out = {
+        "overriding": logged.overriding(supplied, overrides),
+        "hook_guards": host.hook_names.first_guards(),
+        "was_supplied": logged.supplied_names((), supplied),
+    }
+    settings = settings.overridden({**overrides, **worked_out})
     return evolve(config, settings=settings, base=base, supplied=supplied)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from datetime import datetime
 from typing import Protocol, Self, TypeVar
 
@@ -75,17 +75,17 @@ class SessionLike(Protocol):
         files: Files = (),
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Prompt, and follow that prompt's turn to its end. Leaving early does not stop it."""
-        async with AsyncExitStack() as stack:
-            feed = await stack.enter_async_context(self._subscribe(None, statuses=False))
+        async with self._subscribe(None, statuses=False) as live:
             receipt = await self.prompt(
                 text, mode=mode, prompt_id=prompt_id, images=images, files=files
             )
             if receipt.stuck:
                 raise receipt.stuck
+            source: AbstractAsyncContextManager[AsyncIterator[Event]] = nullcontext(live)
             if receipt.duplicate:
-                again = self._subscribe(receipt.seq - 1, statuses=False)
-                feed = await stack.enter_async_context(again)
-            yield await stack.enter_async_context(aclosing(_turn_of(self.id, receipt.id, feed)))
+                source = self._subscribe(receipt.seq - 1, statuses=False)
+            async with source as feed, aclosing(_turn_of(self.id, receipt.id, feed)) as turn:
+                yield turn
 
     def subscribe(
         self, *, after: int | None = None

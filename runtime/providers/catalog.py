@@ -28,6 +28,7 @@ from callboard.threads.pools import Threads
 from callboard.threads.shared_reads import SharedReads
 
 if TYPE_CHECKING:
+    from callboard.providers.http.model import HttpModel
     from callboard.providers.http.transport import HttpPool
 
 _MAX_MEMORIES = 1_024
@@ -45,6 +46,7 @@ class Catalog:
         self._pydantic_ai = ModelPool(self._reads)
         self._warned: set[str] = set()
         self._latest: Config | None = None
+        self._shared: HttpModel | None = None  # the latest on the host's keys: most want the same
         self._memories: dict[object, Memory] = {}  # oldest use first
 
     async def available(self) -> list[ModelInfo]:
@@ -99,7 +101,12 @@ class Catalog:
         from callboard.providers.http.transport import HttpPool
 
         self._transport = self._transport or HttpPool(self._reads)
-        return HttpModel(endpoint, self._credentials, self._transport, self._memory(endpoint))
+        model = HttpModel(endpoint, self._credentials, self._transport, self._memory(endpoint))
+        if api_keys or headers:
+            return model
+        if not (self._shared and self._shared.is_for(endpoint)):
+            self._shared = model
+        return self._shared
 
     def _memory(self, endpoint: Endpoint) -> Memory:
         """Limits can differ between accounts. New limits in models.json start afresh."""

@@ -46,7 +46,7 @@ class _Encoded:
     wire: WireProtocol
     data: bytearray = Factory(bytearray)
     count: int = 0
-    files: set[type[Image | Document]] = Factory(set)
+    files: frozenset[type[Image | Document]] = frozenset()
     tokens: int = 0  # as the server last counted the conversation
     chars: int = 0  # added since
     preamble: object = None
@@ -88,12 +88,15 @@ class HttpModel:
     def info(self) -> ModelInfo:
         return self._memory.info(self._endpoint.info)
 
+    def is_for(self, endpoint: Endpoint) -> bool:
+        return endpoint is self._endpoint or endpoint == self._endpoint
+
     async def respond(self, request: ModelRequest) -> ModelReply:
         # One slot for all models, so that a session holds no history for those it has left.
         slot = (HttpModel, request.purpose)
         known = self._memory.recall(request)
         encoded: _Encoded | None = request.cache.get(slot)
-        if encoded is None or encoded.endpoint != self._endpoint:
+        if encoded is None or not self.is_for(encoded.endpoint):
             encoded = self._start(request, Omissions(self.info, self._endpoint.takes_pdfs), known)
         elif (encoded.settings, encoded.corrections) != (request.settings, known):
             encoded = self._start(request, encoded.omissions, known)
@@ -201,7 +204,7 @@ class HttpModel:
             encoded.count += 1
             encoded.chars += size_of(outgoing.message)
             for file in outgoing.files:
-                encoded.files.add(type(file))
+                encoded.files |= {type(file)}
                 encoded.chars += 3 * file.tokens if isinstance(file, Document) else 0
 
     def _prompt_tokens(self, encoded: _Encoded) -> int:

@@ -161,11 +161,11 @@ class ChatReader(Reader):
         return self._reply(ending)
 
     def _count(self, event: Any, choice: Any) -> None:
-        places = (event.get("x_groq") or {}, choice.get("delta") or {}, choice, event)
-        for report in filter(None, (place.get("usage") for place in places)):
-            self._counts.add(report)
-            self.usage = self._counts.by_openai()
-            self._is_counted = bool(self.usage.total_tokens)
+        for place in (event.get("x_groq"), choice.get("delta"), choice, event):
+            if place and (report := place.get("usage")):
+                self._counts.add(report)
+                self.usage = self._counts.by_openai()
+                self._is_counted = bool(self.usage.total_tokens)
         if not self._is_counted and (timings := event.get("timings")):
             self.usage = of_timings(timings)
 
