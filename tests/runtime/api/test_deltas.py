@@ -59,3 +59,19 @@ async def test_each_block_follows_exactly_its_own_deltas(host, seed):
     assert [(SETTLED_BY[kind], text) for kind, text in runs[::2]] == runs[1::2]
     numbers = [float(word) for _, text in runs[::2] for word in text.split()]
     assert numbers == sorted(set(numbers))
+
+
+async def test_what_an_earlier_request_emits_late_joins_no_later_reply(host):
+    class Careless(Babbler):
+        async def respond(self, request):
+            requests.append(request)
+            request.emit(["mine"])
+            await anext(e async for e in events if e.type == "text.delta")
+            if len(requests) == 2:
+                requests[0].emit([" stale"])
+            return ModelReply()
+
+    requests = []
+    session = await (await host(model=Careless(0))).create_session()
+    async with session.subscribe() as events:
+        assert [(await session.run(text)).text for text in "ab"] == ["mine", "mine"]
