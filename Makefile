@@ -55,7 +55,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.find_max
 	$(BIN)/python -m bench.opening
 
-bench-peers: .venv/.dev
+bench-peers: .venv/.dev $(if $(shell command -v micromamba),$(NODE))
 	$(BIN)/python -m bench.peers
 	$(BIN)/python -m bench.replicas
 

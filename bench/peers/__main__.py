@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from .chart import chart
-from .environments import ROOT, describe, file_system, install, machine
+from .environments import ROOT, file_system, machine, on_python, prepare
 from .plan import PEERS, WORKLOADS
 from .results import Results, figure
 from .table import table
@@ -64,26 +64,27 @@ def run(options: argparse.Namespace) -> None:
         said = outcome.get("detail") or f"{figure(outcome['cpu_ms'])} ms"
         print(f"Round {number}, {workload}, {peer}: {said}", file=sys.stderr)
 
-    pythons = {}
+    commands = {}
     for peer in options.peers:
         print(f"Preparing {peer}", file=sys.stderr)
         try:
-            ours = options.installed and peer == "callboard"
-            pythons[peer] = Path(sys.executable) if ours else install(peer, options.cache)
-            results.peers[peer] = describe(peer, pythons[peer])
-        except subprocess.SubprocessError as error:
+            if options.installed and peer == "callboard":
+                commands[peer], results.peers[peer] = on_python(peer, Path(sys.executable))
+            else:
+                commands[peer], results.peers[peer] = prepare(peer, options.cache)
+        except (subprocess.SubprocessError, FileNotFoundError) as error:
             results.peers[peer] = {"version": "not installed"}
             for workload in loads:
                 record(peer, workload, 1, failed(error))
 
     for number, workload in itertools.product(range(1, options.rounds + 1), loads):
         # Every other round runs backwards: no one is always first, and neighbours stay neighbours.
-        for peer in list(pythons)[:: 1 if number % 2 else -1]:
+        for peer in list(commands)[:: 1 if number % 2 else -1]:
             if results.failure(peer, workload):
                 continue
             try:
                 figures = trial(
-                    peer, pythons[peer], loads[workload], options.cache, options.timeout
+                    peer, commands[peer], loads[workload], options.cache, options.timeout
                 )
             except (subprocess.SubprocessError, ValueError) as error:
                 figures = failed(error)

@@ -4,7 +4,7 @@ from html import escape
 
 from .results import Results, figure
 
-WIDTH, MARGIN, LEFT, LONGEST, ROW = 760, 20, 200, 470, 24
+WIDTH, MARGIN, LEFT, LONGEST, ROW = 760, 20, 230, 440, 22
 
 # It paints its own background, as a page's theme need not be the one that the image is told of.
 STYLE = """<style>

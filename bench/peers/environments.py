@@ -1,24 +1,28 @@
-"""A virtual environment for each peer, and a description of the machine."""
+"""A virtual environment or an npm folder for each peer, and a description of the machine."""
 
 import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from .plan import PEERS
+from .plan import ON_NODE, PEERS
 
-ROOT = Path(__file__).resolve().parents[2]
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+Command = list[str | Path]
 LIST = """
 import importlib.metadata, json
 print(json.dumps({d.name.lower(): d.version for d in importlib.metadata.distributions()}))
 """
 
 
-def output(*command: str | Path) -> str:
-    return subprocess.run(command, capture_output=True, check=True, timeout=900).stdout.decode()
+def output(*command: str | Path, env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, env=env, capture_output=True, check=True, timeout=900)
+    return done.stdout.decode()
 
 
 def install(peer: str, cache: Path) -> Path:
@@ -31,11 +35,37 @@ def install(peer: str, cache: Path) -> Path:
     return python
 
 
-def describe(peer: str, python: Path) -> dict:
+def on_python(peer: str, python: Path) -> tuple[Command, dict]:
+    """What starts a measurement of the peer, and its versions."""
     packages = json.loads(output(python, "-I", "-c", LIST))
     name = PEERS[peer][0].partition("[")[0]
     version = packages.get(name, "unknown")
-    return {"version": f"{name} {version}" if peer == "floor" else version, "packages": packages}
+    about = {"version": f"{name} {version}" if peer == "floor" else version, "packages": packages}
+    return [python, "-m", f"{__package__}.measure"], about
+
+
+def on_node(peer: str, cache: Path) -> tuple[Command, dict]:
+    """The same for a peer on Node, which it installs if the cache lacks it."""
+    path = f"{ROOT / '.venv/node/bin'}{os.pathsep}{os.environ['PATH']}"  # the Makefile's Node first
+    if not (node := shutil.which("node", path=path)):
+        raise FileNotFoundError(f"{peer} needs Node 22 or later on the PATH")
+    folder = cache / "node" / peer
+    manifests = {name: folder / "node_modules" / name / "package.json" for name in PEERS[peer]}
+    if not all(file.exists() for file in (folder / "package.json", *manifests.values())):
+        flags = ["--engine-strict", "--ignore-scripts", "--no-audit", "--no-fund"]
+        env = os.environ | {"PATH": path}
+        output("npm", "install", *flags, "--prefix", folder, *PEERS[peer], env=env)
+    (folder / "drivers").mkdir(exist_ok=True)
+    for script in HERE.rglob("*.mjs"):  # Node looks for packages beside the script
+        shutil.copyfile(script, folder / script.relative_to(HERE))
+    packages = {name: json.loads(file.read_text())["version"] for name, file in manifests.items()}
+    packages["node"] = output(node, "--version").strip().removeprefix("v")
+    about = {"version": packages[PEERS[peer][0]], "packages": packages}
+    return [Path(node).absolute(), "--expose-gc", folder / "measure.mjs"], about
+
+
+def prepare(peer: str, cache: Path) -> tuple[Command, dict]:
+    return on_node(peer, cache) if peer in ON_NODE else on_python(peer, install(peer, cache))
 
 
 def file_system(folder: Path) -> str:

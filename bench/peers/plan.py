@@ -3,8 +3,14 @@
 from typing import NamedTuple, Self
 
 OPENAI = "openai[aiohttp]"
+PI = ["@earendil-works/pi-ai", "@earendil-works/pi-schema"]
 
-# What each one installs. The table gives the version of the first.
+# What each one installs, with npm or pip. The table gives the version of the first.
+ON_NODE = {
+    "pi-agent-core": ["@earendil-works/pi-agent-core", *PI],
+    "pi-durable": ["@earendil-works/pi-durable", "@earendil-works/chord", *PI],
+    "ai-sdk": ["ai", "@ai-sdk/openai-compatible", "zod"],
+}
 PEERS = {
     "floor": ["aiohttp", "orjson"],
     "callboard": ["callboard"],
@@ -20,6 +26,8 @@ PEERS = {
         OPENAI,
     ],
     "pydantic-ai": ["pydantic-ai-slim[openai]", OPENAI],
+    "agno": ["agno[openai,sqlite]", OPENAI],
+    **ON_NODE,
 }
 
 
@@ -40,3 +48,13 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {"A": Workload(100, 5), "B": Workload(1, 200), "C": Workload(500, 1, 0.02)}
+
+
+def passes(peer: str, load: Workload) -> int:
+    """How often one process runs the workload. The last pass is timed, and the rest warm it up.
+
+    Node's compiler needs some hundreds of turns to settle. Python needs one, so it gets more only
+    where a pass takes a few seconds.
+    """
+    is_quick = peer in ("floor", "callboard") and load.sessions * load.turns <= 1000
+    return 3 if peer in ON_NODE or is_quick else 1

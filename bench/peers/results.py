@@ -46,7 +46,11 @@ class Results:
 
     def label(self, peer: str) -> str:
         version = self.peers[peer]["version"]
-        return f"floor ({version})" if peer == "floor" else f"{peer} {version}"
+        if peer == "floor":
+            return f"floor ({version})"
+        if node := self.peers[peer].get("packages", {}).get("node"):
+            return f"{peer} {version} (Node {node.partition('.')[0]})"
+        return f"{peer} {version}"
 
     def method(self) -> str:
         rounds = len({run["round"] for run in self.runs})

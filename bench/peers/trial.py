@@ -10,12 +10,13 @@ from pathlib import Path
 from bench import model_server
 from bench.model_server import AFTER, BEFORE
 
-from .environments import ROOT
-from .plan import Workload
+from .environments import ROOT, Command
+from .plan import Workload, passes
 
 # With HOME, the whole of a peer's environment: no keys, proxies or tracing settings reach it.
 QUIET = {
     "DO_NOT_TRACK": "1",
+    "AGNO_TELEMETRY": "false",
     "OTEL_SDK_DISABLED": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
@@ -35,18 +36,19 @@ def owed(sessions: int, turns: int) -> Counter[str]:
     )
 
 
-def trial(peer: str, python: Path, load: Workload, disk: Path, timeout: float) -> dict:
+def trial(peer: str, measure: Command, load: Workload, disk: Path, timeout: float) -> dict:
     """The run's figures. Raises if the peer failed, timed out or skipped some of the work."""
+    times = passes(peer, load)
     serve = [sys.executable, model_server.__file__, str(load.pause)]
     with (
         tempfile.TemporaryDirectory(dir=disk) as data,
         subprocess.Popen(serve, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
     ):
         url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
-        arguments = [peer, url, data, str(load.sessions), str(load.turns)]
+        arguments = [peer, url, data, str(load.sessions), str(load.turns), str(times)]
         try:
             done = subprocess.run(
-                [python, "-m", f"{__package__}.measure", *arguments],
+                [*measure, *arguments],
                 cwd=ROOT,
                 env={"HOME": data, **QUIET},
                 stdin=subprocess.DEVNULL,
@@ -58,10 +60,10 @@ def trial(peer: str, python: Path, load: Workload, disk: Path, timeout: float) -
             report, _ = server.communicate()
         stored = sum(path.stat().st_size for path in Path(data).rglob("*") if path.is_file())
     tally = json.loads(report)
-    for name, count in (owed(1, 1) + owed(load.sessions, load.turns)).items():
+    for name, count in (owed(1, 1) + owed(times * load.sessions, load.turns)).items():
         if tally.get(name) != count:
             raise ValueError(f"the server was sent {tally.get(name)} {name}, not {count}")
-    if stored < load.sessions * load.turns * 2 * len(model_server.PAYLOAD):
+    if stored < times * load.sessions * load.turns * 2 * len(model_server.PAYLOAD):
         raise ValueError(f"only {stored} bytes were stored")
     served = {f"server_{name}": tally[name] for name in ("cpu_s", "connections", "peak_streams")}
     return json.loads(done.stdout.splitlines()[-1]) | served | {"stored_bytes": stored}
