@@ -1,5 +1,6 @@
 """Who runs, and on what."""
 
+import math
 from typing import NamedTuple, Self
 
 OPENAI = "openai[aiohttp]"
@@ -48,13 +49,16 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {"A": Workload(100, 5), "B": Workload(1, 200), "C": Workload(500, 1, 0.02)}
+WARM_UP = 1000  # turns
 
 
 def passes(peer: str, load: Workload) -> int:
     """How often one process runs the workload. The last pass is timed, and the rest warm it up.
 
-    Node's compiler needs some hundreds of turns to settle. Python needs one, so it gets more only
-    where a pass takes a few seconds.
+    Node's compiler settles within WARM_UP turns. Python needs only one, so it gets more just where
+    a pass takes a few seconds.
     """
-    is_quick = peer in ("floor", "callboard") and load.sessions * load.turns <= 1000
-    return 3 if peer in ON_NODE or is_quick else 1
+    turns = load.sessions * load.turns
+    if peer in ON_NODE or (peer in ("floor", "callboard") and turns <= WARM_UP):
+        return 1 + min(math.ceil(WARM_UP / turns), 5)  # the limit keeps a small --scale quick
+    return 1
