@@ -47,8 +47,10 @@ def on_python(peer: str, python: Path) -> tuple[Command, dict]:
 def on_node(peer: str, cache: Path) -> tuple[Command, dict]:
     """The same for a peer on Node, which it installs if the cache lacks it."""
     path = f"{ROOT / '.venv/node/bin'}{os.pathsep}{os.environ['PATH']}"  # the Makefile's Node first
-    if not (node := shutil.which("node", path=path)):
-        raise FileNotFoundError(f"{peer} needs Node 22 or later on the PATH")
+    node = shutil.which("node", path=path)
+    release = node and output(node, "--version").strip().removeprefix("v")
+    if not release or int(release.partition(".")[0]) < 22:
+        raise FileNotFoundError(f"it needs Node 22 or later, and found {release or 'none'}")
     folder = cache / "node" / peer
     manifests = {name: folder / "node_modules" / name / "package.json" for name in PEERS[peer]}
     if not all(file.exists() for file in (folder / "package.json", *manifests.values())):
@@ -59,8 +61,7 @@ def on_node(peer: str, cache: Path) -> tuple[Command, dict]:
     for script in HERE.rglob("*.mjs"):  # Node looks for packages beside the script
         shutil.copyfile(script, folder / script.relative_to(HERE))
     packages = {name: json.loads(file.read_text())["version"] for name, file in manifests.items()}
-    packages["node"] = output(node, "--version").strip().removeprefix("v")
-    about = {"version": packages[PEERS[peer][0]], "packages": packages}
+    about = {"version": packages[PEERS[peer][0]], "packages": packages | {"node": release}}
     return [Path(node).absolute(), "--expose-gc", folder / "measure.mjs"], about
 
 
