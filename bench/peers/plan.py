@@ -1,10 +1,17 @@
 """Who runs, and on what."""
 
+import math
 from typing import NamedTuple, Self
 
 OPENAI = "openai[aiohttp]"
+PI = ["@earendil-works/pi-ai", "@earendil-works/pi-schema"]
 
-# What each one installs. The table gives the version of the first.
+# What each one installs, with npm or pip. The table gives the version of the first.
+ON_NODE = {
+    "pi-agent-core": ["@earendil-works/pi-agent-core", *PI],
+    "pi-durable": ["@earendil-works/pi-durable", "@earendil-works/chord", *PI],
+    "ai-sdk": ["ai", "@ai-sdk/openai-compatible", "zod"],
+}
 PEERS = {
     "floor": ["aiohttp", "orjson"],
     "callboard": ["callboard"],
@@ -20,6 +27,8 @@ PEERS = {
         OPENAI,
     ],
     "pydantic-ai": ["pydantic-ai-slim[openai]", OPENAI],
+    "agno": ["agno[openai,sqlite]", OPENAI],
+    **ON_NODE,
 }
 
 
@@ -40,3 +49,16 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {"A": Workload(100, 5), "B": Workload(1, 200), "C": Workload(500, 1, 0.02)}
+WARM_UP = 1000  # turns
+
+
+def passes(peer: str, load: Workload) -> int:
+    """How often one process runs the workload. The last pass is timed, and the rest warm it up.
+
+    Node's compiler settles within WARM_UP turns. Python needs only one, so it gets more just where
+    a pass takes a few seconds.
+    """
+    turns = load.sessions * load.turns
+    if peer in ON_NODE or (peer in ("floor", "callboard") and turns <= WARM_UP):
+        return 1 + min(math.ceil(WARM_UP / turns), 5)  # the limit keeps a small --scale quick
+    return 1
