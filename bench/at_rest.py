@@ -23,6 +23,7 @@ from callboard.storage.describing import standing_of
 from callboard.storage.file_store import FileStore
 from callboard.testing import Reply, ScriptedModel, call
 from callboard.threads.pools import Threads
+from tests.support.long_logs import repeat_turn
 
 PAIRS = 9
 USAGE = Usage(input_tokens=10**6, output_tokens=50)
@@ -44,17 +45,17 @@ def reply(request: ModelRequest) -> Reply:
 MODEL = ScriptedModel(default=reply, info=ModelInfo(provider="p", id="m", context_window=10**9))
 
 
-async def compare(name: str, ours: Step, other: Step) -> None:
+async def compare(name: str, ours: Step, other: Step, pairs: int = PAIRS) -> None:
     async def timed(step: Step) -> float:
         gc.collect()
         start = time.perf_counter()
         await step()
         return 1000 * (time.perf_counter() - start)
 
-    pairs = [(await timed(ours), await timed(other)) for _ in range(PAIRS)]
-    a, b = map(statistics.median, zip(*pairs, strict=True))
-    ratio = statistics.median(a / b for a, b in pairs)
-    print(f"| {name} | {a:,.0f} ms against {b:,.0f} ms | {ratio:.1f} |", flush=True)
+    times = [(await timed(ours), await timed(other)) for _ in range(pairs)]
+    a, b = map(statistics.median, zip(*times, strict=True))
+    ratio = statistics.median(a / b for a, b in times)
+    print(f"| {name} | {a:,.1f} ms against {b:,.1f} ms | {ratio:.1f} |", flush=True)
 
 
 async def resuming(home: Path, size: int) -> None:
@@ -65,6 +66,7 @@ async def resuming(home: Path, size: int) -> None:
     log = home / "sessions/s/log.jsonl"
 
     async def resume() -> None:
+        log.with_name("bookmark").unlink(missing_ok=True)
         await (await harness.resume_session("s")).close()
 
     async def parse() -> None:
@@ -73,7 +75,45 @@ async def resuming(home: Path, size: int) -> None:
 
     async with Harness(home_dir=home, model=MODEL, tools=[echo]) as harness:
         count = len(log.read_bytes().splitlines())
-        await compare(f"Resuming {count:,} events, against parsing them", resume, parse)
+        await compare(f"Folding {count:,} events, against parsing them", resume, parse)
+
+
+async def compacted(folder: Path, many: int) -> None:
+    """Each log repeats one turn. Its session is then given a few more, compacted and closed."""
+
+    async def session_of(turns: int) -> Step:
+        async def resume() -> None:
+            await (await harness.resume_session(key)).close()
+
+        session = await harness.create_session(id=(key := f"s{turns}"))
+        await session.run("prompt NUMBER")
+        await session.close()
+        repeat_turn(folder / "sessions" / key / "log.jsonl", turns - 5)
+        session = await harness.resume_session(key)
+        for number in range(5):
+            await session.run(f"last {number}")
+        await session.compact()
+        await session.close()
+        return resume
+
+    async def summarize(request: object) -> str:
+        return "word " * 500
+
+    async def after_a_kill() -> None:
+        """As then, the log has changed since its bookmark was last checked."""
+        (folder / f"sessions/s{many}/log.jsonl").touch()
+        await long()
+
+    async def with_no_bookmark() -> None:
+        (folder / f"sessions/s{many}/bookmark").unlink()
+        await long()
+
+    async with Harness(home_dir=folder, model=MODEL, tools=[echo], summarizer=summarize) as harness:
+        long, short = await session_of(many), await session_of(250)
+        name = f"Resuming a compacted session of {many:,} turns, against one of 250"
+        await compare(name, long, short)
+        await compare("The same, when its bookmark must be checked", after_a_kill, short)
+        await compare("The same, with no bookmark", with_no_bookmark, short, pairs=1)
 
 
 async def listing(folder: Path, many: int) -> None:
@@ -191,7 +231,8 @@ async def importing() -> None:
 async def main(scale: float) -> None:
     print("| | Figure | Ratio |\n|---|---|---|")
     await importing()
-    sizes = {resuming: 15_000, unloaded: 2_000, listing: 100_000, scheduled: 100_000}
+    sizes = {resuming: 15_000, compacted: 25_000, unloaded: 2_000}
+    sizes |= {listing: 100_000, scheduled: 100_000}
     for measure, size in sizes.items():
         with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as home:  # /tmp may be memory
             await measure(Path(home), int(size * scale))

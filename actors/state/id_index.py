@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from hashlib import blake2b
 
 _BUCKETS = 64
 
@@ -14,13 +15,13 @@ class IdIndex:
         self._buckets: dict[int, array[int]] = {}
 
     def add(self, key: str, *numbers: int) -> None:
-        code = hash(key)
+        code = _hash(key)
         if (rows := self._buckets.get(code % _BUCKETS)) is None:
             rows = self._buckets[code % _BUCKETS] = array("q")
         rows.extend((code, *numbers))
 
     def get(self, key: str) -> Sequence[int] | None:
-        code = hash(key)
+        code = _hash(key)
         rows = self._buckets.get(code % _BUCKETS, ())
         if code not in (codes := rows[:: self._stride]):
             return None
@@ -29,3 +30,9 @@ class IdIndex:
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self.get(key) is not None
+
+
+def _hash(key: str) -> int:
+    """Python's own differs between processes, and a bookmark takes an index to another."""
+    digest = blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

@@ -86,6 +86,10 @@ class Waits(dict[str, Wait]):
                 return True
         return False
 
+    def drop_deadlines(self) -> None:
+        self.has_deadlines = False
+        self.update({key: evolve(wait, deadline=math.inf) for key, wait in self.items()})
+
     def end_those(self, has_ended: Callable[[Wait], bool]) -> None:
         for wait in list(filter(has_ended, self.values())):
             del self[wait.id]

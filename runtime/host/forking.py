@@ -9,12 +9,13 @@ from attrs import evolve
 
 from callboard.actors.ports import Batch, Copy, LogStore, events_of
 from callboard.actors.session.outbox import Outbox
+from callboard.actors.state.fold import Fold
 from callboard.actors.state.session_state import SessionState
-from callboard.actors.state.turn_state import TurnState
 from callboard.messages import events
 from callboard.messages.codec import FORMAT
 from callboard.messages.errors import invalid_argument
 from callboard.messages.events import Payload
+from callboard.storage.folds import fold_of
 
 
 async def fork(
@@ -32,18 +33,14 @@ async def fork(
     """
     if not (at is None or isinstance(at, str) or (type(at) is int and 1 <= at <= last)):
         raise invalid_argument(f"at must be a turn's id, or a seq from 1 to {last}, not {at!r}.")
-    state, history, images = SessionState(target), TurnState(), set[str]()
-    created, until, found = state.settings, 0, not isinstance(at, str)
-    async for event in events_of(store, source, 0, at if isinstance(at, int) else last):
-        state.apply(event)
-        history.apply(event.turn_id, event.payload)
-        images.update(events.attachment_ids(event.payload))
-        created = event.payload if event.type == "session.created" else created
-        until, found = event.seq or until, found or event.turn_id == at
-        if event.type == "turn.ended" and event.turn_id == at:
-            break
-    if not found:
-        raise invalid_argument(f"Session {source} has no turn with the id {at!r}.")
+    if isinstance(at, str):
+        fold = await _through_turn(store, source, at, last)
+    else:
+        fold = await fold_of(store, source, at or last)
+    state, history, until = fold.state, fold.turn_state, fold.last_seq
+    created = events.SessionCreated(format=FORMAT)  # if damage took the source's own
+    if fold.first and fold.first.type == "session.created":
+        created = fold.first.payload
     latest = SessionState(source)
     latest.settings = state.settings
     async for event in events_of(store, source, until, last):
@@ -64,11 +61,24 @@ async def fork(
             target, 0, [(None, evolve(created, format=FORMAT, forked_from=source, parent=None))]
         ),
         rest=_batch(target, until, closing),
-        images=images,
+        images=fold.attachments,
         tasks=list(state.tasks),
     )
     await store.copy(copy)
     return until
+
+
+async def _through_turn(store: LogStore, source: str, turn_id: str, last: int) -> Fold:
+    """A bookmark does not say where each turn is, so this reads from the start."""
+    fold, found = Fold(source), False
+    async for event in events_of(store, source, 0, last):
+        fold.apply(event)
+        found = found or event.turn_id == turn_id
+        if event.type == "turn.ended" and event.turn_id == turn_id:
+            break
+    if not found:
+        raise invalid_argument(f"Session {source} has no turn with the id {turn_id!r}.")
+    return fold
 
 
 def _changes(before: events.SessionCreated, after: events.SessionCreated) -> Iterator[Payload]:

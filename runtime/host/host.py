@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from attrs import define, field
+from attrs import Factory, define, field
 
 from callboard.actors.capacity import Capacity
 from callboard.actors.fallbacks import Outages
@@ -18,6 +18,7 @@ from callboard.actors.pending_writes import PendingWrites
 from callboard.actors.ports import LogStore, Resource
 from callboard.actors.session.messages import Opened, Owner, Recovery
 from callboard.hooks import Hook
+from callboard.host.bookmarking import Bookmarker
 from callboard.host.descriptors import Descriptors
 from callboard.interface.session import HostedSession
 from callboard.mcp.hub import Hub
@@ -77,6 +78,7 @@ class Host:
     descriptors: Descriptors | None  # None if a loaded session holds none
     writes: PendingWrites
     idle_timeout: float
+    bookmarker: Bookmarker = Factory(lambda host: Bookmarker(host.store), takes_self=True)
     outages: Outages = field(factory=Outages)
     home_rules: HomeRules | None = None  # as they were last read
     peers: Peers | None = None
@@ -90,7 +92,8 @@ class Host:
     @property
     def resources(self) -> list[Resource]:
         """They are closed in reverse."""
-        own: list[Resource] = [self.threads, self.store, self.catalog, self.watchdog, self.mcp]
+        own: list[Resource] = [self.threads, self.store, self.bookmarker]
+        own += (self.catalog, self.watchdog, self.mcp)
         return [*own, self.peers] if self.peers else own
 
     def output_dir(self, session_id: str) -> Path:

@@ -13,7 +13,7 @@ from pathlib import Path
 from attrs import asdict, evolve
 
 from callboard.actors.mailbox import to_completion
-from callboard.actors.ports import Create, ImageKey, OpenLog, Reopen, events_of
+from callboard.actors.ports import Create, ImageKey, OpenLog, events_of
 from callboard.actors.session.messages import Followed, Found, Loaded, Owner, Purpose
 from callboard.actors.session.outbox import Outbox
 from callboard.actors.state.session_state import DAMAGED
@@ -55,16 +55,17 @@ async def create(config: SessionConfig, metadata: JsonObject, history: History |
         served=host.recovery_mode == "all",
     )
     outbox = Outbox(stored.id, 0)
-    stored.fold(creation := outbox.stamp(None, created)[0])
+    stored.visit(creation := outbox.stamp(None, created)[0])
     stored.missed.add(creation)  # for the Harness's subscribers
     for message in history.messages if history else ():
-        stored.fold(outbox.stamp(None, message)[0])
+        stored.visit(outbox.stamp(None, message)[0])
     batch = outbox.take_batch(stored.state.standing())
     first = Create(session_id=stored.id, batch=batch, images=history.attached if history else {})
     opened, mcp = host.mcp.attach(await _with_a_slot(host, partial(_write, host, first)))
     if first.images and not opened.has_images:
         await _keep_or_delete(config, opened, first)
     async with _closing_on_failure(host, opened):
+        await stored.finish(unvisited=0)
         await stored.settle(config)
         wiring = await Wiring.of(stored.config, opened.lease, mcp, guidance)
         return _loaded(stored, opened, Reopened(wiring, None, [], is_orphan=False))
@@ -98,6 +99,7 @@ async def resume(
             raise
     opened, mcp = host.mcp.attach(found)
     async with _closing_on_failure(host, opened):
+        await stored.finish(unvisited=stored.fold.skipped)
         if opened.repair and not stored.missed.events:
             stored.missed.add(opened.repair)
         return _loaded(stored, opened, await reopen(stored, opened.lease, mcp, failure))
@@ -170,7 +172,7 @@ def _loaded(stored: StoredSession, opened: OpenLog, reopened: Reopened) -> Loade
         **stored.found(opened.last_seq),
         **asdict(reopened, recurse=False),
         reload=resume,
-        opened=opened,
+        opened=stored.host.bookmarker.watch(opened, stored.fold),
         turn_state=stored.turn_state,
         writes=stored.host.writes,
         free_slot=stored.host.capacity.free_slot,
@@ -180,7 +182,7 @@ def _loaded(stored: StoredSession, opened: OpenLog, reopened: Reopened) -> Loade
 async def _lock(stored: StoredSession) -> OpenLog | Owner:
     """If another host has the session, return the way to that host."""
     host = stored.host
-    take = partial(host.store.open, Reopen(session_id=stored.id, visit=stored.fold))
+    take = partial(host.store.open, stored.reopening())
     may_follow = stored.purpose > Purpose.DUE and not stored.config.is_subagent
     for tries in range(1, LOCK_TRIES + 1):
         try:
@@ -203,9 +205,8 @@ async def _watch(stored: StoredSession) -> Owner:
 
 
 async def _follow(stored: StoredSession, owner: Owner) -> Followed:
+    await stored.read(owner.last_seq)
     host, state = stored.host, stored.state
-    async for event in events_of(host.store, stored.id, 0, owner.last_seq):
-        stored.fold(event)
     is_carried = host.recovery.is_carried(state)
     forwards = owner.exists and (is_carried or host.has_replicas)
     if stored.purpose > Purpose.READ and not forwards:

@@ -7,8 +7,10 @@ from typing import Any
 
 from attrs import evolve
 
+from callboard.actors.ports import Reopen, events_of
 from callboard.actors.session.messages import Purpose
 from callboard.actors.session.subscribers import Backlog
+from callboard.actors.state.fold import Fold
 from callboard.actors.state.session_state import SessionState
 from callboard.actors.state.turn_state import TurnState
 from callboard.host import fitness
@@ -18,7 +20,8 @@ from callboard.messages.errors import CallboardError, not_found
 from callboard.messages.events import Event
 from callboard.messages.json_safe import JsonObject, plain
 from callboard.settings.settings import name_of
-from callboard.storage.folds import turn_state_of
+from callboard.storage.bookmarks import KeepsBookmarks, Refold
+from callboard.storage.folds import fold_of, turn_state_of
 
 
 class StoredSession:
@@ -33,25 +36,57 @@ class StoredSession:
         is_in_use = config.is_in_use or purpose >= Purpose.USE
         self.config = evolve(config, is_in_use=is_in_use, refusal=None)
         self.host, self.id, self.purpose = config.host, config.session_id, purpose
-        self.state, self.turn_state = SessionState(self.id), TurnState()
-        self.turn_state.waits.has_deadlines = self.state.waits.has_deadlines = not config.parent
+        self.fold = Fold(self.id)
         self.missed = Backlog(config.settings.limits.subscriber_buffer_bytes)
         self._published, self._required = published, metadata
         self._created_at = config.created_at
-        self._at_last_call = self.state.settings
 
-    def fold(self, event: Event) -> None:
+    @property
+    def state(self) -> SessionState:
+        return self.fold.state
+
+    @property
+    def turn_state(self) -> TurnState:
+        return self.fold.turn_state
+
+    def visit(self, event: Event) -> None:
         if event.seq == 1:
-            if self._created_at not in (None, event.ts):  # it was deleted, and its id used again
-                raise not_found(self.id)
-            self._created_at = event.ts
-            require_metadata(self.id, getattr(event.payload, "metadata", {}), self._required)
-        self.state.apply(event)
-        self.turn_state.replay(event)
-        if type(event.payload) is events.ToolRequested:
-            self._at_last_call = self.state.settings
+            self._identify(event)
+        self.fold.apply(event)
         if event.seq and (event.seq > self._published or (event.seq == 1 and self.config.is_fork)):
             self.missed.add(event)
+
+    def reopening(self) -> Reopen:
+        """Call `finish` once the store has opened the log with this."""
+        if isinstance(self.host.store, KeepsBookmarks):
+            return Refold(session_id=self.id, visit=self.visit, fold=self.fold)
+        return Reopen(session_id=self.id, visit=self.visit)
+
+    async def read(self, until: int) -> None:
+        """Fold the log with no lock."""
+        self.fold = await fold_of(self.host.store, self.id, until)
+        await self.finish(unvisited=self.fold.last_seq)
+
+    async def finish(self, unvisited: int) -> None:
+        """Do what `visit` would have for the events up to that one, which the fold already has."""
+        if (first := self.fold.first) and first.seq == 1:
+            self._identify(first)
+        if self._published < unvisited:
+            self.missed = Backlog(self.config.settings.limits.subscriber_buffer_bytes)
+            if first and self.config.is_fork:
+                self.missed.add(first)
+            after, until = int(self._published), self.fold.last_seq
+            async for event in events_of(self.host.store, self.id, after, until):
+                self.missed.add(event)
+        if self.config.parent:
+            self.state.waits.drop_deadlines()
+            self.turn_state.waits.drop_deadlines()
+
+    def _identify(self, first: Event) -> None:
+        if self._created_at not in (None, first.ts):  # it was deleted, and its id used again
+            raise not_found(self.id)
+        self._created_at = first.ts
+        require_metadata(self.id, getattr(first.payload, "metadata", {}), self._required)
 
     async def restored(self, in_log: events.SessionCreated) -> SessionConfig:
         """Its settings from the log, the host and `configure`, without the caller's overrides."""
@@ -80,7 +115,7 @@ class StoredSession:
 
     async def config_of_open_calls(self) -> SessionConfig | None:
         """They belong to the agent that made them, even if the session has been passed on since."""
-        config, then = self.config, self._at_last_call
+        config, then = self.config, self.fold.at_last_call
         if not self.turn_state.calls:
             return None
         if then.agent == config.settings.agent or config.parent:
@@ -102,7 +137,7 @@ class StoredSession:
             if not refusal and self.purpose is Purpose.DUE:
                 refusal = fitness.to_adopt(config, in_log)
             if not refusal and of_calls:
-                had = self._at_last_call.tools
+                had = self.fold.at_last_call.tools
                 refusal = await fitness.of_calls(of_calls, self.turn_state, had, None)
             refusal = refusal or await fitness.of_subagents(config, self.state)
             refusal = refusal or await fitness.of_model(config, in_log)

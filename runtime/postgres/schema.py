@@ -108,6 +108,23 @@ STEPS = [
         PRIMARY KEY (account, at, seq)
     );
     CREATE TABLE callboard_deletions (id text PRIMARY KEY, at timestamptz NOT NULL);
+    CREATE TABLE callboard_bookmarks (
+        session bigint PRIMARY KEY REFERENCES callboard_sessions ON DELETE CASCADE,
+        seq bigint NOT NULL,
+        last_line bytea NOT NULL,  -- its SHA-256
+        data bytea NOT NULL
+    );
+    -- A log that is changed by hand must be read again. No append fires these.
+    CREATE FUNCTION callboard_drop_bookmarks() RETURNS trigger
+    LANGUAGE plpgsql AS $drop$ BEGIN
+        EXECUTE 'DELETE FROM ' || quote_ident(TG_TABLE_SCHEMA) || '.callboard_bookmarks'
+            || ' WHERE session IN (SELECT session FROM changed)';
+        RETURN NULL;
+    END $drop$;
+    CREATE TRIGGER changed AFTER UPDATE ON callboard_events REFERENCING OLD TABLE AS changed
+        EXECUTE FUNCTION callboard_drop_bookmarks();
+    CREATE TRIGGER removed AFTER DELETE ON callboard_events REFERENCING OLD TABLE AS changed
+        EXECUTE FUNCTION callboard_drop_bookmarks();
     ANALYZE callboard_sessions;
     """,
 ]

@@ -25,6 +25,7 @@ from callboard.actors.ports import (
     Reopen,
     UsageQuery,
 )
+from callboard.actors.state.fold import Fold
 from callboard.messages.codec import MAX_SEQ
 from callboard.messages.errors import (
     CallboardError,
@@ -38,6 +39,7 @@ from callboard.messages.json_safe import to_json
 from callboard.messages.values import SessionInfo, Spending
 from callboard.postgres import schema, standings, statements
 from callboard.postgres.billing import Billing
+from callboard.postgres.bookmarks import Bookmarks
 from callboard.postgres.connection import Connection
 from callboard.postgres.database import Database
 from callboard.postgres.listing import sessions
@@ -47,6 +49,7 @@ from callboard.postgres.presence import Presence
 from callboard.postgres.refolding import Refolder
 from callboard.postgres.writer import Claim, Writer
 from callboard.storage.accounts import Account, digest
+from callboard.storage.bookmarks import KeepsBookmarks, Refold
 from callboard.storage.records import creation, events_in
 from callboard.storage.rows import session_tags
 
@@ -57,7 +60,7 @@ PAGE_BYTES = 2**20
 SHUFFLED = 1_000  # due sessions, from which a host takes its share
 
 
-class PostgresStore(LogStore):
+class PostgresStore(LogStore, KeepsBookmarks):
     """One Harness's way to the database. The Harness starts it and closes it.
 
     A host's sessions are freed when it has been silent for `lease` seconds. Without `adopt`, this
@@ -72,6 +75,7 @@ class PostgresStore(LogStore):
         self._presence = Presence(Connection(self._database, lease / 3), lease)
         self._writer = Writer(Connection(self._database, lease), self._presence)
         self._refolder = Refolder(self._run, self._pages)
+        self._bookmarks = Bookmarks(self._run, self._pages)
         self._billing = Billing(self._run)
         self._starting, self._has_schema = asyncio.Lock(), False
 
@@ -93,10 +97,19 @@ class PostgresStore(LogStore):
             if not (rows := await self._run(statements.CLAIM, **values)):
                 raise await self._refusal(session_id)
             [(claim.key, claim.last_seq, claim.inherits_work)] = rows
-            async for page in self._pages(Page(session_id=session_id, until=claim.last_seq)):
-                for event in events_in(session_id, page.values()):
-                    reopen.visit(event)
+            if isinstance(reopen, Refold):
+                await self._bookmarks.fold(reopen.fold, reopen.visit, claim.last_seq)
+            else:
+                async for page in self._pages(Page(session_id=session_id, until=claim.last_seq)):
+                    for event in events_in(session_id, page.values()):
+                        reopen.visit(event)
             return OpenLog(log=claim, last_seq=claim.last_seq, lease=claim)
+
+    async def fold(self, session_id: str, until: int, *, is_durable: bool = False) -> Fold:
+        """The Harness calls this, to read a session's state without all of its log."""
+        fold = Fold(session_id)
+        await self._bookmarks.fold(fold, fold.apply, until)
+        return fold
 
     async def read(self, page: Page, /) -> list[Event]:
         events: list[Event] = []
@@ -164,6 +177,7 @@ class PostgresStore(LogStore):
         await asyncio.gather(self._writer.close(), *(reader.close() for reader in self._readers))
         await self._refolder.close()
         await self._presence.close()
+        await self._bookmarks.close()
 
     def join_cluster(self) -> Membership:
         """The Harness calls this, to work with the other hosts of the database."""

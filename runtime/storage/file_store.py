@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
@@ -30,12 +31,14 @@ from callboard.actors.ports import (
     Standing,
     UsageQuery,
 )
+from callboard.actors.state.fold import Fold
 from callboard.messages.checks import SESSION_ID
 from callboard.messages.errors import CallboardError, not_found, out_of_descriptors
 from callboard.messages.events import Event
 from callboard.messages.values import SessionInfo, Spending
 from callboard.storage import folder, jsonl
 from callboard.storage.accounts import Account, daily, total
+from callboard.storage.bookmarks import KeepsBookmarks, Refold
 from callboard.storage.claims import Claim, Claims
 from callboard.storage.describing import standing_of
 from callboard.storage.index import Index
@@ -49,11 +52,14 @@ from callboard.storage.rows import Folded, Progress
 from callboard.threads.pools import Threads
 
 WRITERS = 4
+Held = dict[str, JsonlFile]  # the open logs, by their sessions' ids
 
 
 class FileLog:
-    def __init__(self, file: JsonlFile, writer: Rounds, claim: Claim, claims: Claims) -> None:
-        self._file, self._writer = file, writer
+    def __init__(
+        self, file: JsonlFile, writer: Rounds, claim: Claim, claims: Claims, held: Held
+    ) -> None:
+        self._file, self._writer, self._held = file, writer, held
         self._claim, self._claims = claim, claims
 
     def append(self, batch: Batch) -> Awaitable[None]:
@@ -68,6 +74,7 @@ class FileLog:
         await self._claims.flush()
 
     async def close(self) -> None:
+        self._held.pop(self._claim.session_id, None)
         try:
             await self._writer.submit(self._file, None)
         finally:
@@ -80,7 +87,7 @@ class FileLog:
             self._claims.note(self._claim, None)
 
 
-class FileStore:
+class FileStore(KeepsBookmarks):
     adopts = True
 
     def __init__(self, root: Path, threads: Threads, *, fsync: bool) -> None:
@@ -92,6 +99,7 @@ class FileStore:
         self._ledger = Ledger(root.parent, fsync=fsync)
         self._synced_root: int | None = None
         self._rounds: dict[int, Rounds] = {}
+        self._held = Held()
 
     async def create(self, create: Create) -> OpenLog:
         batch, data = create.batch, b"".join(create.batch.lines)
@@ -107,7 +115,19 @@ class FileStore:
         return await self._lock(claim, begin, new)
 
     async def open(self, reopen: Reopen) -> OpenLog:
-        return await self._lock(Claim(reopen.session_id), lambda file: file.replay(reopen.visit))
+        fold = reopen.fold if isinstance(reopen, Refold) else None
+        return await self._lock(
+            Claim(reopen.session_id), lambda log: log.replay(reopen.visit, fold)
+        )
+
+    async def fold(self, session_id: str, until: int, *, is_durable: bool = False) -> Fold:
+        work = partial(jsonl.fold, self._root / session_id, fsync=self._fsync and not is_durable)
+        stop = threading.Event()
+        try:
+            with self._translating_errors(session_id):
+                return await self._threads.run(work, until, self._held.get(session_id), stop)
+        finally:
+            stop.set()
 
     async def read(self, page: Page) -> list[Event]:
         with self._translating_errors(page.session_id):
@@ -253,13 +273,14 @@ class FileStore:
                 file, last_seq, repair = await to_completion(self._threads.run(lock, undo))
                 if not is_marked:
                     await self._claims.take(claim, file.size)
-                log = FileLog(file, self._writer(session_id), claim, self._claims)
+                log = FileLog(file, self._writer(session_id), claim, self._claims, self._held)
                 undo.pop_all()
         except BaseException:
             claim.must_fold = True
             await to_completion(self._claims.release(claim))
             raise
         self._claims.hold(claim)
+        self._held[session_id] = file
         return OpenLog(log=log, last_seq=last_seq, repair=repair, has_images=bool(new))
 
     def _sync_root(self) -> None:

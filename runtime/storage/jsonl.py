@@ -9,16 +9,19 @@ import itertools
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from callboard.actors.ports import Page
+from callboard.actors.state.fold import Fold
 from callboard.messages import codec
 from callboard.messages.errors import already_exists, locked, not_found
 from callboard.messages.events import Event, LogRepaired
-from callboard.storage.records import Piece, holds_settings, lines, pieces, records
+from callboard.storage.records import Piece, lines, pieces, records
+from callboard.storage.scan import Checked, Scan
 
 NAME = "log.jsonl"
 DRAFT = f".{NAME}.tmp"
@@ -34,6 +37,7 @@ class JsonlFile:
         self.folder = folder
         self._fsync = fsync
         self._unsynced = 0
+        self.checked: Checked | None = None  # its bookmark
         flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0)
         self._fd = os.open(folder / NAME, flags, 0o600)
         try:
@@ -94,40 +98,50 @@ class JsonlFile:
             self.append(data)
         self._sync_path()
 
-    def replay(self, visit: Callable[[Event], None]) -> tuple[int, Event | None]:
-        """Visit each event. Return the last `seq`, and the report of a repair if one was needed."""
-        last_seq = damaged = missing = 0
-        ends_in_settings = False
-        for piece in self._pieces():
-            if not piece.seq:
-                damaged += len(piece.data)
-                ends_in_settings |= holds_settings(piece.data)
-                continue
-            ends_in_settings = False
-            missing += piece.seq - last_seq - 1
-            last_seq = piece.seq
-            if event := piece.event:
+    def replay(
+        self, visit: Callable[[Event], None], fold: Fold | None = None
+    ) -> tuple[int, Event | None]:
+        """Visit each event. Return the last `seq`, and the report of a repair if one was needed.
+
+        With the `fold` that `visit` adds to, it visits only those that follow the bookmark.
+        """
+        with open(self._fd, "rb", closefd=False) as file:
+            scan = Scan(self.folder, file)
+            if fold:
+                scan.restore(fold)
+                scan.discard_unused()
+            for event in scan.events():
                 visit(event)
-                if isinstance(event.payload, LogRepaired):
-                    missing -= event.payload.lost_events
-        if not last_seq:
-            raise not_found(self.folder.name)
-        missing = max(missing, 0)
-        if ends_in_settings:  # no later record shows the gap, so the report leaves one
-            last_seq += 1
-            missing += 1
-        if damaged or missing:
-            report = self._repair(last_seq + 1, damaged, missing)
-            visit(report)
-            return last_seq + 1, report
-        # This also syncs what a killed writer left unsynced, before anything is built on it.
-        self.append(b"" if os.pread(self._fd, 1, self.size - 1) == b"\n" else b"\n")
-        self._sync_path()
-        return last_seq, None
+            if report := self._mend(scan):
+                visit(report)
+                return report.seq or 0, report
+            if fold and scan.should_save(fold):
+                scan.save(fold)
+        self.checked = scan.checked
+        return scan.last_seq, None
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1  # its number may soon be another log's
-        os.close(fd)
+        try:
+            if self.checked and (status := os.fstat(fd)).st_size == self.size:
+                self.checked.stamp(self.folder, status)
+        finally:
+            os.close(fd)
+
+    def _mend(self, scan: Scan) -> Event | None:
+        """Leave the log whole and durable. Return the report of a repair, if it needed one."""
+        last_seq, damaged, missing = scan.last_seq, scan.damaged, max(scan.missing, 0)
+        if not last_seq:
+            raise not_found(self.folder.name)
+        if scan.ends_in_settings:  # no later record shows the gap, so the report leaves one
+            last_seq += 1
+            missing += 1
+        if damaged or missing:
+            return self._repair(last_seq + 1, damaged, missing)
+        # This also syncs what a killed writer left unsynced, before anything is built on it.
+        self.append(b"" if os.pread(self._fd, 1, self.size - 1) == b"\n" else b"\n")
+        self._sync_path()
+        return None
 
     def _lines(self) -> Iterator[bytes]:
         with open(self._fd, "rb", closefd=False) as file:
@@ -228,6 +242,29 @@ def last_seq(folder: Path) -> int:
             whole = itertools.islice(lines(file), 1 if start else 0, None)
             seq = max((record.seq for record in records(whole, folder.name)), default=0)
         return seq
+
+
+def fold(
+    folder: Path, until: int, holder: JsonlFile | None, stop: threading.Event, *, fsync: bool
+) -> Fold:
+    """Fold a log from its bookmark, with no lock. It is synced before the bookmark is moved."""
+    found = Fold(folder.name)
+    with open(folder / NAME, "rb") as file:
+        scan = Scan(folder, file, until)
+        scan.restore(found, holder.checked if holder else None)
+        for event in scan.events():
+            if stop.is_set():
+                return found
+            found.apply(event)
+        if until and not scan.last_seq:
+            raise not_found(folder.name)
+        if scan.should_save(found):
+            with suppress(OSError):
+                sync_log(folder, fsync=fsync)
+                scan.save(found)
+    if holder and scan.checked:
+        holder.checked = scan.checked
+    return found
 
 
 def records_in(folder: Path) -> Generator[Piece]:

@@ -56,9 +56,9 @@ def _end_of_damage(held: bytes) -> int:
     return start.start() if start else max(zeros_end, len(held) - _HEAD_BYTES)
 
 
-def pieces(lines: Iterable[bytes], session_id: str) -> Iterator[Piece]:
+def pieces(lines: Iterable[bytes], session_id: str, after: int = 0) -> Iterator[Piece]:
     """All but the blank lines. A record whose number is out of order counts as damage."""
-    last = 0
+    last = after
     after_gap: Piece | None = None  # held until the next record tells a gap from a wrong number
     for line in lines:
         whole = _piece(line, session_id)

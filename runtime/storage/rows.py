@@ -6,20 +6,20 @@ import logging
 import os
 import sqlite3
 import zlib
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from attrs import asdict, evolve
 
 from callboard.actors.ports import Standing
-from callboard.actors.state.session_state import SessionState
+from callboard.actors.state.fold import Fold
 from callboard.messages.errors import CallboardError, out_of_descriptors
 from callboard.messages.events import Event, SessionCreated
 from callboard.messages.json_safe import JsonObject, to_json
 from callboard.storage import jsonl
 from callboard.storage.database import PAGE_SIZE
 from callboard.storage.describing import PREVIEW_CHARS, words
+from callboard.storage.scan import Scan
 
 UNFOLDED = ""  # in place of a holder: no host has this address, so the row counts as a dead host's
 CHILD = "child"  # the tag of a session that has a parent. No hash has these letters.
@@ -44,23 +44,20 @@ class Folded(NamedTuple):
 
 def fold(folder: Path, *, fsync: bool) -> Folded:
     """The log is synced too, so that a power loss cannot leave it behind its row."""
-    state, first, last_seq, updated_at = SessionState(folder.name), None, 0, 0.0
-    found, missing = Folded(), 0
+    found, start = Folded(), Fold(folder.name)
     try:
-        size = os.stat(folder / jsonl.NAME).st_size
-        with closing(jsonl.records_in(folder)) as records:
-            for record in records:
-                missing += record.seq - last_seq - 1
-                last_seq = record.seq
-                if event := record.event:
-                    first, updated_at = first or event, event.ts
-                    state.apply(event)
-                    missing -= event.payload.lost_events if event.type == "log.repaired" else 0
+        with open(folder / jsonl.NAME, "rb") as file:
+            size, scan = os.fstat(file.fileno()).st_size, Scan(folder, file)
+            scan.restore(start)
+            state, first, updated_at = start.state, start.first, start.updated_at
+            for event in scan.events():
+                first, updated_at = first or event, event.ts
+                state.apply(event)
         if first and first.type == "session.created":
             standing = state.standing()
-            if missing > 0 and not (state.settings.parked or state.quarantine):
+            if scan.missing > 0 and not (state.settings.parked or state.quarantine):
                 standing = evolve(standing, is_busy=True)  # only a load can tell what is unfinished
-            found = Folded(first, Progress(standing, size, last_seq, updated_at))
+            found = Folded(first, Progress(standing, size, scan.last_seq, updated_at))
             jsonl.sync_log(folder, fsync=fsync)
     except (FileNotFoundError, NotADirectoryError, PermissionError, CallboardError):
         pass  # it is being made or deleted, or it is not for this user or this release

@@ -15,6 +15,7 @@ from callboard.actors.session.messages import Staying
 from callboard.actors.session.prompt_queue import PromptQueue
 from callboard.actors.session.session import Session
 from callboard.actors.state.calls import Call
+from callboard.actors.state.id_index import IdIndex
 from callboard.actors.state.schedules import Schedules
 from callboard.actors.state.session_state import SessionState
 from callboard.actors.state.transcript import Transcript
@@ -35,6 +36,7 @@ from callboard.messages.events import (
 )
 from callboard.messages.values import PromptReceipt
 from callboard.storage import jsonl
+from callboard.storage.scan import Scan
 from tests.simulation.fakes import PERIOD
 
 BUGS = {}
@@ -135,9 +137,9 @@ def a_subagents_steps_are_free(apply, state, turn_id, payload):
 
 
 @bug(jsonl.JsonlFile, "replay", "before it was synced", "callboard.storage.jsonl.sync_log")
-def a_resume_builds_on_what_a_killed_host_left_unsynced(replay, file, visit):
+def a_resume_builds_on_what_a_killed_host_left_unsynced(replay, file, visit, fold):
     with patch.object(file, "append", lambda data: jsonl.os.write(file._fd, data)):
-        return replay(visit)
+        return replay(visit, fold)
 
 
 @bug(TurnState, "recovery", "outlived the work that asked")
@@ -214,6 +216,17 @@ def an_interrupt_spares_background_subagents(interrupt, assignments, message):
 @bug(Assignments, "stop_overspent", "went past the budget")
 def a_background_subagent_has_no_budget(stop_overspent, assignments, settings):
     pass
+
+
+@bug(Scan, "save", "bookmark is not its log")
+def a_bookmark_forgets_the_ids_of_calls(save, scan, fold):
+    with patch.object(fold.turn_state, "used_call_ids", IdIndex()):
+        save(fold)
+
+
+@bug(Scan, "should_save", "bookmark is ahead of its log")
+def a_bookmark_is_saved_before_the_sync(should_save, scan, fold):
+    return should_save(fold) and scan.save(fold)
 
 
 def _without(kind, repairs):

@@ -55,6 +55,7 @@ def test_the_guarantees_hold_in_simulation():
     rare += ("waits of running work", "firings", "tool.submitted", "tool.resumed", "session.agent")
     rare += ("unloaded waits", "turn.resumed", "clean restarts", "power losses")
     rare += ("session.rewound", "subagent.reported", "subagent.stopped", "subagent.suspended")
+    rare += ("folds from a bookmark", "bookmarks meddled with")
     assert not [name for name in rare if not covered[name]]
 
 

@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 from callboard import Budget
 from tests.simulation import fakes
+from tests.simulation.bookmarks import Bookmarks
 from tests.simulation.calm import Calm
 from tests.simulation.disk import Disk
 from tests.simulation.life import Deaf, Life
@@ -116,6 +117,7 @@ class World:
         self.root, self.loop = root, loop
         self.disk = Disk(rng, self._syncing, lambda problem: self.referee.require(False, problem))
         self.referee = Referee(self._durable, loop.time, verbose=verbose)
+        self.bookmarks = Bookmarks(seed, self.disk, self.referee)
         self.saboteur = Saboteur(rng, self.referee)
         self.names = ["a", "b"][: rng.randint(1, 2)]
         self.made = set()
@@ -195,6 +197,7 @@ class World:
             "callboard.storage.jsonl.os": self.disk,
             "callboard.storage.jsonl.sync": self.disk.sync,
             "callboard.actors.mailbox.logger.handle": self._logged,
+            **self.bookmarks.replacements(),
         }
 
     def name(self, kind):

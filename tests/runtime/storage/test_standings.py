@@ -10,7 +10,7 @@ import pytest
 
 from callboard.actors.ports import Copy, Listing, Reopen
 from callboard.messages import events
-from callboard.storage import jsonl
+from callboard.storage import jsonl, rows
 from callboard.storage.describing import scanned
 from callboard.storage.file_store import FileStore
 from callboard.storage.migration import migrate
@@ -24,7 +24,7 @@ async def test_sessions_are_found_by_state_words_and_last_activity(stores, monke
     await stored(store, "b", prompt("Where is my order?"))
     await stored(store, "c", prompt("100% \0 'sure'"), DONE)
     await first.append(events.SessionName(name="Straße"))
-    monkeypatch.setattr(jsonl, "records_in", None)
+    monkeypatch.setattr(rows, "fold", None)
     for reader in (store, other):
         states = [await listed(reader, state=s) for s in ("running", "unfinished", "idle")]
         assert states == ["a", "b", "c"]

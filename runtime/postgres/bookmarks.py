@@ -1,0 +1,75 @@
+"""Folds a log from its bookmark, which is a row of `callboard_bookmarks`.
+
+The row goes with its session, and whenever one of that session's events is changed or removed. It
+also has a hash of the last line that it stands for, in case the tables were restored apart.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from callboard.actors.ports import Page
+from callboard.actors.state.fold import Fold
+from callboard.messages.errors import CallboardError
+from callboard.messages.events import Event
+from callboard.storage import bookmarks
+from callboard.storage.records import events_in
+from callboard.threads.pools import Threads
+
+MAX_BYTES = 2**28  # as text it takes twice that, and a value may have 1 GB
+
+_LAST_LINE = "SELECT sha256(convert_to(line, 'UTF8')) FROM callboard_events e WHERE e.session = key"
+_GET = f"""
+SELECT key, seq, CASE WHEN seq <= %(until)s THEN data END
+FROM callboard_sessions LEFT JOIN callboard_bookmarks b
+    ON session = key AND seq <= last_seq AND substr(data, 1, 16) = %(version)b
+    AND last_line = ({_LAST_LINE} AND e.seq = b.seq)
+WHERE id = %(id)s
+"""
+# Nothing is lost with a bookmark, so its commit waits for no disk.
+_PUT = f"""
+INSERT INTO callboard_bookmarks
+SELECT key, %(seq)s, %(last_line)b, %(data)b
+FROM callboard_sessions, set_config('synchronous_commit', 'off', true)
+WHERE key = %(key)s AND %(last_line)b = ({_LAST_LINE} AND e.seq = %(seq)s)
+ON CONFLICT (session) DO UPDATE
+SET seq = excluded.seq, last_line = excluded.last_line, data = excluded.data
+"""
+
+
+class Bookmarks:
+    def __init__(
+        self,
+        run: Callable[..., Awaitable[list[Any]]],
+        pages: Callable[[Page], AsyncIterator[dict[int, bytes]]],
+    ) -> None:
+        self._run, self._pages = run, pages
+        self._threads = Threads()  # a long transcript would hold up the loop
+
+    async def fold(self, fold: Fold, visit: Callable[[Event], None], until: int) -> None:
+        """`visit` applies each event that follows the bookmark to `fold`."""
+        session_id, key, marked = fold.session_id, None, None
+        if until >= bookmarks.LONG:
+            values = {"id": session_id, "until": until, "version": bookmarks.VERSION}
+            [(key, marked, data)] = await self._run(_GET, **values) or [(None, None, None)]
+            if data:
+                await self._threads.run(bookmarks.restore, fold, data)
+        last_line = None
+        async for page in self._pages(Page(session_id=session_id, after=fold.skipped, until=until)):
+            for event in events_in(session_id, page.values()):
+                visit(event)
+            last_line = page.get(fold.last_seq, last_line)
+        if key and last_line and (marked or 0) <= until and bookmarks.is_due(fold):
+            with suppress(CallboardError):  # as for a role that may only read
+                await self._save(key, fold, hashlib.sha256(last_line[:-1]).digest())
+
+    async def close(self) -> None:
+        await self._threads.close()
+
+    async def _save(self, key: int, fold: Fold, last_line: bytes) -> None:
+        data = await self._threads.run(bookmarks.pack, fold)
+        if data and len(data) <= MAX_BYTES:
+            await self._run(_PUT, key=key, seq=fold.last_seq, last_line=last_line, data=data)

@@ -1,0 +1,247 @@
+"""A bookmark saves a load work, and changes nothing else."""
+
+import io
+import os
+import pickle
+import shutil
+import sys
+import threading
+import zlib
+
+import anyio
+import pytest
+
+from callboard import Harness
+from callboard.actors.session.messages import Purpose
+from callboard.actors.state.fold import Fold
+from callboard.api.session import handle
+from callboard.host.stored import StoredSession
+from callboard.storage import bookmarks, jsonl, rows
+from callboard.storage.records import records
+from callboard.storage.scan import Scan
+from callboard.testing import ScriptedModel
+from tests.support import ROOT, fails, prompts, types
+from tests.support.folds import difference
+from tests.support.postgres import query
+
+TURNS = 6
+PROMPTS = [f"secret {number}" for number in range(TURNS)]
+
+
+@pytest.fixture(autouse=True)
+def folded(monkeypatch):
+    """The `seq` of each event that is folded. A log of a few turns counts as long."""
+    seen, apply = [], Fold.apply
+    monkeypatch.setattr(Fold, "apply", lambda fold, e: (seen.append(e.seq), apply(fold, e)))
+    monkeypatch.setattr(bookmarks, "LONG", 20)
+    monkeypatch.setattr(bookmarks, "FEW", 1)
+    monkeypatch.setattr("callboard.host.bookmarking.PATIENCE", 30)
+    return seen
+
+
+@pytest.fixture(params=["files", pytest.param("postgres", marks=pytest.mark.slow)])
+def store(request):
+    return request.getfixturevalue("url") if request.param == "postgres" else None
+
+
+def harness_on(store=None, model=None):
+    model = model or ScriptedModel(default="ok")
+    return Harness(store=store, model=model, auto_name=False, durability="os", snapshots=False)
+
+
+async def make_long(store=None, texts=PROMPTS):
+    async with harness_on(store) as harness:
+        session = await harness.create_session(id="s", metadata={"tenant": "north"})
+        for number, text in enumerate(texts):
+            await session.run(text, prompt_id=f"p{number}")
+        return await session.status()
+
+
+async def what_the_model_has(store=None, session_id="s"):
+    async with harness_on(store, model := ScriptedModel(default="ok")) as harness:
+        await (await harness.resume_session(session_id)).run("next")
+    return prompts(model.requests[0])[:-1]
+
+
+async def test_resumes_reads_and_forks_begin_at_the_bookmark(store, folded):
+    status = await make_long(store)
+    folded.clear()
+    async with harness_on(store, model := ScriptedModel(default="ok")) as harness:
+        config = await harness._registry.config("s", {})
+        read = handle(await harness._registry.resume(config, Purpose.READ))
+        assert await read.status() == status
+        await read.close()
+        with fails("session.conflict", "other metadata"):
+            await harness.create_session(id="s", metadata={"tenant": "south"}, exist_ok=True)
+        session = await harness.resume_session("s")
+        assert (await session.run("again", prompt_id="p0")).text == "ok"
+        assert not model.requests
+        assert min(folded, default=99) > 20
+        await (fork := await session.fork()).run("next")
+        assert folded.count(2) == 1  # by the fork's own load
+        assert prompts(model.requests[0]) == [*PROMPTS, "next"]
+        assert types(await fork.history()).count("turn.ended") == TURNS + 1
+        early = await session.fork(at=8)
+        assert (await early.status()).message_count == 2
+
+        # Subscribers that are behind the bookmark still get all that they have missed.
+        await (stored := StoredSession(config, Purpose.READ, published=3)).read(10**6)
+        assert stored.fold.skipped > 20
+        assert [event for event, _ in stored.missed.events] == (await session.history())[3:]
+
+
+async def test_a_live_sessions_bookmark_follows_it_and_shrinks_at_a_compaction(store):
+    async def summarize(request):
+        return "a note"
+
+    async def bookmark():
+        await harness._host.bookmarker._working
+        return await harness._host.store.fold("s", 10**6)
+
+    async with harness_on(store) as harness:
+        session = await harness.create_session(id="s", summarizer=summarize)
+        await session.run("short")
+        assert harness._host.bookmarker._working is None
+        for text in PROMPTS:
+            await session.run(text * 3_000)
+        assert (await bookmark()).skipped >= 20
+        await session.compact()
+        await session.close()
+        fold = await bookmark()
+        assert fold.skipped == fold.last_seq
+        assert fold.bookmarked.messages < TURNS
+
+
+def overwrite(path, old, new):
+    """In place. A clock that ticks seldom may give the first try no new time of change."""
+    before, data = path.stat().st_ctime_ns, path.read_bytes().replace(old, new)
+    while path.stat().st_ctime_ns == before:
+        path.write_bytes(data)
+
+
+async def test_a_bookmark_that_does_not_fit_is_passed_over(home, monkeypatch):
+    folder, backup = home / "sessions/s", home.parent / "backup"
+    log, mark = folder / "log.jsonl", folder / "bookmark"
+    await make_long(texts=[text.upper() for text in PROMPTS])
+    of_the_deleted = mark.read_bytes()
+    async with harness_on() as harness:
+        await harness.delete_session("s")
+    assert not [path for path in home.rglob("*") if path.is_file() and "bookmark" in path.name]
+    await make_long()
+    assert mark.stat().st_mode == log.stat().st_mode
+    shutil.copytree(folder, backup)
+    good, lines = mark.read_bytes(), log.read_bytes().splitlines(keepends=True)
+    two_turns = b"".join(lines[: [n for n, x in enumerate(lines) if b"turn.ended" in x][1] + 1])
+    redacted = [text.replace("secret", "------") for text in PROMPTS]
+    for spoil, expected in (
+        (mark.unlink, PROMPTS),
+        (lambda: mark.write_bytes(good[:-1]), PROMPTS),
+        (lambda: mark.write_bytes(good.replace(b"secret", b"SECRET")), PROMPTS),
+        (lambda: mark.write_bytes(of_the_deleted), PROMPTS),
+        (lambda: overwrite(log, b"secret", b"------"), redacted),
+        (lambda: log.write_bytes(two_turns), PROMPTS[:2]),
+        (lambda: monkeypatch.setattr(bookmarks, "VERSION", bytes(16)), PROMPTS),
+    ):
+        shutil.copytree(backup, folder, dirs_exist_ok=True)
+        assert jsonl.fold(
+            folder, 10**6, None, threading.Event(), fsync=False
+        ).skipped  # which stamps it
+        spoil()
+        assert await what_the_model_has() == expected
+        assert mark.read_bytes() != good if mark.exists() else expected == PROMPTS[:2]
+
+    shutil.copytree(folder, home / "sessions/copy")
+    async with harness_on() as harness:
+        assert (await (await harness.resume_session("copy")).status()).session_id == "copy"
+    overwrite(log, lines[10], bytes(len(lines[10])))
+    async with harness_on() as harness:
+        assert (await (await harness.resume_session("s")).history())[-1].payload.lost_events == 1
+
+
+async def test_only_a_log_that_may_have_changed_is_checked(home, monkeypatch):
+    await make_long()
+    folder, checks, check = home / "sessions/s", [], Scan._checksum_of
+    monkeypatch.setattr(Scan, "_checksum_of", lambda *args: checks.append(1) or check(*args))
+    await what_the_model_has()
+    await what_the_model_has()
+    assert not checks
+    overwrite(folder / "log.jsonl", b"", b"")  # as after a kill
+    row = rows.fold(folder, fsync=False)
+    assert len(checks) == 1
+    assert jsonl.fold(folder, 10**6, None, threading.Event(), fsync=False).skipped
+    assert len(checks) == 1
+    (folder / "bookmark").unlink()
+    assert rows.fold(folder, fsync=False) == row
+
+
+@pytest.mark.slow
+async def test_a_bookmark_in_postgres_goes_when_its_log_is_changed(url):
+    def count():
+        return query(url, "SELECT count(*) FROM callboard_bookmarks")[0][0]
+
+    await make_long(url)
+    assert count() == 1
+    query(url, "UPDATE callboard_events SET line = replace(line, 'secret 1', '-') WHERE seq < 20")
+    assert count() == 0
+    expected = [text.replace("secret 1", "-") for text in PROMPTS]
+    assert await what_the_model_has(url) == expected
+    query(url, "UPDATE callboard_bookmarks SET data = substr(data, 1, 99)")
+    assert await what_the_model_has(url) == [*expected, "next"]
+    # As a restore does, this fires no trigger.
+    other = "UPDATE callboard_events SET line = replace(line || ' ', 'next', 'last')"
+    query(url, f"SET session_replication_role = replica; {other}")
+    assert await what_the_model_has(url) == [*expected, "last", "last"]
+    async with harness_on(url) as harness:
+        await harness.delete_session("s")
+    assert count() == 0
+
+
+def test_a_bookmark_after_any_kind_of_event_gives_the_full_fold():
+    full, hopping = Fold("s"), Fold("s")
+    lines = (ROOT / "tests/fixtures/format-2-every-event.jsonl").read_bytes().splitlines()
+    for record in records(lines, "s"):
+        full.apply(record.event)
+        hopping.apply(record.event)
+        data = bookmarks.pack(hopping)
+        hopping = Fold("s")
+        assert bookmarks.restore(hopping, data)
+        assert difference(hopping, full) is None
+    assert hopping.skipped == len(lines)
+
+
+def test_a_bookmark_runs_no_code(tmp_path):
+    for module, name in (
+        ("os", "mkdir"),
+        ("callboard.messages.checks", "random_id"),
+        ("callboard.messages.json_safe", "Decimal"),
+        ("callboard.storage.jsonl", "JsonlFile"),
+    ):
+        with pytest.raises(pickle.UnpicklingError, match="is not data"):
+            bookmarks._Unpickler(io.BytesIO(f"c{module}\n{name}\n.".encode())).load()
+    body = f"cos\nmkdir\n(V{tmp_path / 'made'}\ntR.".encode()
+    data = bookmarks.VERSION + zlib.crc32(body).to_bytes(4, "little") + body
+    assert not bookmarks.restore(Fold("s"), data)
+    assert not (tmp_path / "made").exists()
+
+
+def test_the_version_follows_the_code(tmp_path):
+    assert bookmarks.version_of(tmp_path) != bookmarks.version_of(tmp_path)
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/fold.py").write_text("a = 1")
+    before = bookmarks.version_of(tmp_path)
+    assert bookmarks.version_of(tmp_path) == before
+    (tmp_path / "state/fold.py").write_text("a = 2")
+    assert bookmarks.version_of(tmp_path) != before
+
+
+@pytest.mark.slow
+async def test_another_process_knows_the_ids_in_a_bookmark(home):
+    await make_long()
+    program = """
+import pathlib, sys, threading
+from callboard.storage import jsonl
+fold = jsonl.fold(pathlib.Path(sys.argv[1]), 10**6, None, threading.Event(), fsync=False)
+assert fold.skipped and fold.state.span("p0") and not fold.state.span("other")
+"""
+    command = [sys.executable, "-c", program, home / "sessions/s"]
+    await anyio.run_process(command, env={**os.environ, "PYTHONHASHSEED": "random"})
