@@ -14,6 +14,8 @@ import tracemalloc
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from attrs import evolve
+
 from callboard import Harness, Session, Usage
 from callboard.actors.ports import Batch, Create, DueQuery, Log
 from callboard.messages import codec, events
@@ -108,7 +110,12 @@ async def compacted(folder: Path, many: int) -> None:
         (folder / f"sessions/s{many}/bookmark").unlink()
         await long()
 
-    async with Harness(home_dir=folder, model=MODEL, tools=[echo], summarizer=summarize) as harness:
+    def answer(request: ModelRequest) -> Reply:
+        model.requests.clear()
+        return evolve(reply(request), usage=Usage())
+
+    model = ScriptedModel(default=answer)  # its window has 128,000 tokens
+    async with Harness(home_dir=folder, model=model, tools=[echo], summarizer=summarize) as harness:
         long, short = await session_of(many), await session_of(250)
         name = f"Resuming a compacted session of {many:,} turns, against one of 250"
         await compare(name, long, short)

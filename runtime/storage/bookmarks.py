@@ -8,15 +8,12 @@ store checks for itself that its log still begins with those lines.
 from __future__ import annotations
 
 import hashlib
-import io
 import logging
 import os
-import pickle
 import struct
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from array import array
 from pathlib import Path
 
 import msgspec
@@ -25,13 +22,12 @@ from attrs import frozen
 from callboard import actors, messages
 from callboard.actors.ports import Reopen
 from callboard.actors.state.fold import Extent, Fold
+from callboard.storage import pickling
 
 LONG = 2_000  # events. A shorter log gets no bookmark, and a loaded session's moves this often.
 FEW = 100  # events, which a load folds sooner than a bookmark is moved past them
 
 _CHECKSUM = struct.Struct("<I")
-_DATA_MODULES = ("callboard.actors.state.", "callboard.messages.")
-_OTHER_DATA = {("array", "array"), ("callboard.actors.ports", "Earlier")}
 
 logger = logging.getLogger("callboard")
 
@@ -84,15 +80,13 @@ def is_due(fold: Fold) -> bool:
 
 def pack(fold: Fold) -> bytes | None:
     """None if it cannot be saved, as when a log that was edited has values nested too deep."""
-    fold.bookmarked, body = fold.extent, io.BytesIO()
-    pickler = pickle.Pickler(body, protocol=5)
-    pickler.dispatch_table = {array: lambda rows: (array, (rows.typecode, rows.tobytes()))}
+    fold.bookmarked = fold.extent
     try:
-        pickler.dump(fold)
+        body = pickling.dumps(fold)
     except Exception as error:
         logger.debug("Cannot make a bookmark of session %s: %r", fold.session_id, error)
         return None
-    return VERSION + _CHECKSUM.pack(zlib.crc32(body.getbuffer())) + body.getvalue()
+    return VERSION + _CHECKSUM.pack(zlib.crc32(body)) + body
 
 
 def restore(fold: Fold, data: bytes) -> bool:
@@ -100,7 +94,7 @@ def restore(fold: Fold, data: bytes) -> bool:
     if data[:HEAD_BYTES] != VERSION + _CHECKSUM.pack(zlib.crc32(memoryview(data)[HEAD_BYTES:])):
         return False
     try:
-        saved = _Unpickler(io.BytesIO(data[HEAD_BYTES:])).load()
+        saved = pickling.loads(data[HEAD_BYTES:])
     except Exception as error:
         logger.debug("Cannot use the bookmark of session %s: %r", fold.session_id, error)
         return False
@@ -108,14 +102,3 @@ def restore(fold: Fold, data: bytes) -> bool:
         return False
     vars(fold).update(vars(saved), skipped=saved.last_seq)
     return True
-
-
-class _Unpickler(pickle.Unpickler):
-    """It builds only the classes of states and messages, which do no I/O. It imports nothing."""
-
-    def find_class(self, module: str, name: str) -> type:
-        if module.startswith(_DATA_MODULES) or (module, name) in _OTHER_DATA:
-            found = vars(sys.modules[module]).get(name)
-            if isinstance(found, type) and found.__module__ == module:
-                return found
-        raise pickle.UnpicklingError(f"{module}.{name} is not data")

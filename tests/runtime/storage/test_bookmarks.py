@@ -1,6 +1,5 @@
 """A bookmark saves a load work, and changes nothing else."""
 
-import io
 import os
 import pickle
 import shutil
@@ -16,7 +15,7 @@ from callboard.actors.session.messages import Purpose
 from callboard.actors.state.fold import Fold
 from callboard.api.session import handle
 from callboard.host.stored import StoredSession
-from callboard.storage import bookmarks, jsonl, rows
+from callboard.storage import bookmarks, jsonl, pickling, rows
 from callboard.storage.records import records
 from callboard.storage.scan import Scan
 from callboard.testing import ScriptedModel
@@ -217,7 +216,7 @@ def test_a_bookmark_runs_no_code(tmp_path):
         ("callboard.storage.jsonl", "JsonlFile"),
     ):
         with pytest.raises(pickle.UnpicklingError, match="is not data"):
-            bookmarks._Unpickler(io.BytesIO(f"c{module}\n{name}\n.".encode())).load()
+            pickling.loads(f"c{module}\n{name}\n.".encode())
     body = f"cos\nmkdir\n(V{tmp_path / 'made'}\ntR.".encode()
     data = bookmarks.VERSION + zlib.crc32(body).to_bytes(4, "little") + body
     assert not bookmarks.restore(Fold("s"), data)
