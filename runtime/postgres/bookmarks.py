@@ -51,12 +51,13 @@ class Bookmarks:
 
     async def fold(self, fold: Fold, visit: Callable[[Event], None], until: int) -> None:
         """`visit` applies each event that follows the bookmark to `fold`."""
-        session_id, key, marked = fold.session_id, None, None
+        session_id, key, marked, data = fold.session_id, None, None, None
         if until >= bookmarks.LONG:
             values = {"id": session_id, "until": until, "version": bookmarks.VERSION}
-            [(key, marked, data)] = await self._run(_GET, **values) or [(None, None, None)]
-            if data:
-                await self._threads.run(bookmarks.restore, fold, data)
+            with suppress(CallboardError):  # if the log cannot be read either, that says why
+                [(key, marked, data)] = await self._run(_GET, **values) or [(None, None, None)]
+        if data:
+            await self._threads.run(bookmarks.restore, fold, data)
         last_line = None
         async for page in self._pages(Page(session_id=session_id, after=fold.skipped, until=until)):
             for event in events_in(session_id, page.values()):

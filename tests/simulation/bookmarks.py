@@ -7,7 +7,7 @@ from callboard.actors.state.fold import Fold
 from callboard.storage import jsonl, scan
 from tests.support.folds import difference
 
-SHARE = 0.25  # of the runs
+SHARE = 1 / 8  # of the runs
 
 
 class Bookmarks:
