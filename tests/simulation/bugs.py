@@ -4,6 +4,7 @@ Each is a function that takes the place of one method. It gets the real method, 
 the object, and then the method's arguments.
 """
 
+import threading
 from collections.abc import Callable
 from unittest.mock import patch
 
@@ -25,6 +26,7 @@ from callboard.actors.turn.messages import RunCalls, Streamed
 from callboard.actors.turn.turn_kernel import TurnKernel
 from callboard.host.stored import StoredSession
 from callboard.host.wiring import Wiring
+from callboard.messages.codec import MAX_SEQ
 from callboard.messages.commands import Acknowledge, Discard, DropQueued, Release
 from callboard.messages.events import (
     Answered,
@@ -224,9 +226,10 @@ def a_bookmark_forgets_the_ids_of_calls(save, scan, fold):
         save(fold)
 
 
-@bug(Scan, "should_save", "bookmark is ahead of its log")
-def a_bookmark_is_saved_before_the_sync(should_save, scan, fold):
-    return should_save(fold) and scan.save(fold)
+@bug(jsonl.JsonlFile, "replay", "is ahead of its log", "callboard.storage.jsonl.sync_log")
+def a_bookmark_is_saved_before_the_sync(replay, file, visit, fold):
+    jsonl.fold(file.folder, MAX_SEQ, None, threading.Event(), fsync=False)
+    return replay(visit, fold)
 
 
 def _without(kind, repairs):
