@@ -17,15 +17,15 @@ LIKELY_SEEDS = {
     "a_prompt_is_acknowledged_before_the_sync": 0,
     "the_end_of_a_compaction_wakes_nobody": 14,
     "the_next_turn_takes_a_late_result": 299,
-    "a_tool_runs_before_its_start_is_durable": 1,
+    "a_tool_runs_before_its_start_is_durable": 6,
     "a_resume_runs_a_started_call_again": 134,
-    "a_cleared_prompt_stays_in_the_queue": 3,
+    "a_cleared_prompt_stays_in_the_queue": 6,
     "an_interrupted_command_is_left_running": 138,
     "a_subagents_steps_are_free": 69,
     "a_resume_builds_on_what_a_killed_host_left_unsynced": 12,
     "a_wait_of_a_hook_or_subagent_stays_open_after_a_restart": 83,
     "recovery_overlooks_a_turn_with_an_empty_queue": 5,
-    "an_unfit_host_runs_the_session": 3,
+    "an_unfit_host_runs_the_session": 9,
     "an_unloaded_wait_forgets_its_deadline": 0,
     "a_wait_keeps_its_session_loaded": 25,
     "an_external_result_is_lost_on_its_way": 9,
@@ -35,8 +35,10 @@ LIKELY_SEEDS = {
     "a_rewind_leaves_the_model_its_messages": 9,
     "a_rewind_brings_nothing_back": 39,
     "a_background_subagent_is_forgotten_at_a_restart": 5,
-    "an_interrupt_spares_background_subagents": 23,
+    "an_interrupt_spares_background_subagents": 475,
     "a_background_subagent_has_no_budget": 8,
+    "a_bookmark_forgets_the_ids_of_calls": 18,
+    "a_bookmark_is_saved_before_the_sync": 67,
 }
 
 
@@ -55,6 +57,7 @@ def test_the_guarantees_hold_in_simulation():
     rare += ("waits of running work", "firings", "tool.submitted", "tool.resumed", "session.agent")
     rare += ("unloaded waits", "turn.resumed", "clean restarts", "power losses")
     rare += ("session.rewound", "subagent.reported", "subagent.stopped", "subagent.suspended")
+    rare += ("folds from a bookmark", "bookmarks meddled with")
     assert not [name for name in rare if not covered[name]]
 
 
