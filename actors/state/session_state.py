@@ -7,7 +7,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from attrs import asdict, evolve
+from attrs import Factory, asdict, define, evolve
 
 from callboard.actors.ports import Standing
 from callboard.actors.state import notices
@@ -45,38 +45,40 @@ class Span(NamedTuple):
     ended: int | None = None
 
 
+@define(repr=False)
 class SessionState:
-    def __init__(self, session_id: str) -> None:
-        self.session_id = session_id
-        self.settings = events.SessionCreated(format=FORMAT)
-        self.name: str | None = None
-        self.queued: dict[str, events.PromptQueued] = {}
-        self.tasks: dict[str, BackgroundTask] = {}
-        self._open: dict[str, int] = {}  # each prompt that has not ended, and its `seq`
-        self._ended = IdIndex(width=2)
-        self._owed: dict[str, str] = {}  # the tasks whose notice is yet to be queued, by its id
-        self.subagents = Subagents()
-        self.began_under: dict[str, events.SessionCreated] = {}  # the settings, for each subagent
-        self._reports: dict[str, events.PromptQueued] = {}  # theirs that are yet to be queued
-        self._parents_prompt: str | None = None  # if it is a subagent
-        self._compacting = False
-        self.waits = Waits()
-        self.granted: tuple[str, ...] = ()  # allow rules, for its background subagents
-        self.turn_id: str | None = None
-        self._messages = 0
-        self._usage = Usage()
-        self._cost = 0.0
-        self._context: ContextUsage | None = None
-        self.schedules = Schedules()
-        self.deaths = Deaths()
-        self.restoring: events.SessionRewound | None = None  # a rewind whose files are not done
-        self.quarantine: str | None = None  # its reason
-        self.blocked: str | None = None  # why this host cannot run it; no log says that
-        self.is_hosted = False  # nor this: whether a host that can run it has it loaded
-        self._calls: dict[str, str] = {}  # the tool of each open call
-        self._active: set[str] = set()  # those calls that run, or have an answer to act on
-        self._first_prompt = ""
-        self._has_failed = self._is_paused = self._has_subagents = False
+    session_id: str
+    settings: events.SessionCreated = events.SessionCreated(format=FORMAT)
+    name: str | None = None
+    queued: dict[str, events.PromptQueued] = Factory(dict)
+    tasks: dict[str, BackgroundTask] = Factory(dict)
+    _open: dict[str, int] = Factory(dict)  # each prompt that has not ended, and its `seq`
+    _ended: IdIndex = Factory(lambda: IdIndex(width=2))
+    _owed: dict[str, str] = Factory(dict)  # the tasks whose notice is yet to be queued, by its id
+    subagents: Subagents = Factory(Subagents)
+    began_under: dict[str, events.SessionCreated] = Factory(dict)  # the settings, for each subagent
+    _reports: dict[str, events.PromptQueued] = Factory(dict)  # theirs that are yet to be queued
+    _parents_prompt: str | None = None  # if it is a subagent
+    _compacting: bool = False
+    waits: Waits = Factory(Waits)
+    granted: tuple[str, ...] = ()  # allow rules, for its background subagents
+    turn_id: str | None = None
+    _messages: int = 0
+    _usage: Usage = Usage()
+    _cost: float = 0.0
+    _context: ContextUsage | None = None
+    schedules: Schedules = Factory(Schedules)
+    deaths: Deaths = Factory(Deaths)
+    restoring: events.SessionRewound | None = None  # a rewind whose files are not done
+    quarantine: str | None = None  # its reason
+    blocked: str | None = None  # why this host cannot run it; no log says that
+    is_hosted: bool = False  # nor this: whether a host that can run it has it loaded
+    _calls: dict[str, str] = Factory(dict)  # the tool of each open call
+    _active: set[str] = Factory(set)  # those calls that run, or have an answer to act on
+    _first_prompt: str = ""
+    _has_failed: bool = False
+    _is_paused: bool = False
+    _has_subagents: bool = False
 
     def apply(self, event: Event) -> bool:
         """Fold in a durable event, and return whether clients should get a new status."""

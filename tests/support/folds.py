@@ -38,6 +38,7 @@ def _parts(value):
     if attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
     parts = dict(sorted(getattr(value, "__dict__", {}).items()))
+    parts |= {name: getattr(value, name) for name in getattr(value, "__slots__", ())}
     if isinstance(value, dict | list | tuple):
         parts.update(value if isinstance(value, dict) else enumerate(value))
     return parts
