@@ -114,6 +114,8 @@ class Waits(dict[str, Wait]):
         return {wait.owner for wait in self.values() if wait.lasts}
 
     def pending(self, kind: Kind, most: int | None) -> tuple[Any, ...]:
+        if not self:  # as for most statuses, of which a turn makes several
+            return ()
         return tuple(wait.pending() for wait in [w for w in self.values() if w.kind == kind][:most])
 
 
