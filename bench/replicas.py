@@ -1,6 +1,9 @@
 """One, two and three replicas on one PostgreSQL, beside LangGraph's checkpointer.
 
 python -m bench.replicas [CACHE [ROUNDS]]
+python -m bench.replicas --forwarding [ROUNDS]
+
+The second runs Callboard alone, in pairs: turns on their owner, then through another replica.
 
 A replica is a process that runs the turns of `bench.peers`. The database, which is this script's
 own and syncs as usual, and the model server share the machine with them.
@@ -23,9 +26,12 @@ from bench.peers.trial import QUIET, owed
 from tests.support import postgres
 
 SESSIONS, TURNS = 120, 5  # over all the replicas
+LOCAL, FORWARDED = ("callboard", 1, False), ("callboard", 1, True)
 CASES = [
-    *((peer, replicas, False) for replicas in (1, 2, 3) for peer in ("callboard", "langgraph")),
-    ("callboard", 1, True),
+    LOCAL,
+    FORWARDED,
+    ("langgraph", 1, False),
+    *((peer, replicas, False) for replicas in (2, 3) for peer in ("callboard", "langgraph")),
 ]
 COUNT = "SELECT sum(calls)::int, sum(wal_bytes)::bigint FROM pg_stat_statements"
 
@@ -88,15 +94,15 @@ def measure(
     ]
 
 
-def main(cache: Path, rounds: int) -> None:
-    pythons = {"callboard": Path(sys.executable), "langgraph": install("langgraph", cache)}
+def main(cases: list[tuple[str, int, bool]], peers: dict[str, Path], rounds: int) -> None:
+    pythons = {"callboard": Path(sys.executable), **peers}
     results = defaultdict(list)
     # /tmp may be memory, where a sync is free.
     with postgres.running("/var/tmp", shared_preload_libraries="pg_stat_statements") as database:
         postgres.query(database.url, "CREATE EXTENSION pg_stat_statements")
         for peer, python in pythons.items():  # each makes its tables
             run(python, peer, {"BENCH_STORE": database.url}, [1], 1)
-        for case in CASES * rounds:
+        for case in cases * rounds:
             results[case].append(measure(database, pythons[case[0]], *case))
         [(version,)] = postgres.query(database.url, "SHOW server_version")
     print("| | Replicas | Turns a second | Statements | CPU, ms | Database CPU, ms | WAL, KiB |")
@@ -107,7 +113,18 @@ def main(cache: Path, rounds: int) -> None:
             f"| {peer}{', through another replica' * forward} | {replicas + forward} | {figures} |"
         )
     print(f"\nMedians of {rounds}, for a turn. {machine(Path('/var/tmp'))}, PostgreSQL {version}.")
+    pairs = zip(results[LOCAL], results[FORWARDED], strict=True)
+    ratios = sorted(forwarded[2] / local[2] for local, forwarded in pairs)
+    print(
+        f"A forwarded turn takes {statistics.median(ratios):.2f} times the CPU of a local one "
+        f"({ratios[0]:.2f} to {ratios[-1]:.2f})."
+    )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else ROOT / ".peers", int((sys.argv[2:] or [3])[0]))
+    rounds = int((sys.argv[2:] or [3])[0])
+    if sys.argv[1:2] == ["--forwarding"]:
+        main([LOCAL, FORWARDED], {}, rounds)
+    else:
+        cache = Path(sys.argv[1]) if sys.argv[1:] else ROOT / ".peers"
+        main(CASES, {"langgraph": install("langgraph", cache)}, rounds)
