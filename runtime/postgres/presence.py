@@ -2,7 +2,7 @@
 
 Whoever finds an expired row deletes it, which frees that host's sessions. The host itself gives
 them up a little sooner, by its own clock, since it may not be able to ask. No lease is revived:
-the host starts a new one, with nothing.
+the host starts a new one, with nothing. The row of a host that has died is deleted early.
 """
 
 from __future__ import annotations
@@ -16,20 +16,23 @@ from contextlib import suppress
 from contextvars import Context
 
 from callboard.messages.errors import CallboardError
-from callboard.postgres.connection import Connection
+from callboard.postgres import deaths
+from callboard.postgres.connection import PAUSE, Connection
+from callboard.postgres.database import Database
 
 EVERYONE = "callboard"  # the channel on which a host says that it has left
 TRUSTED = 0.9  # of the lease, counted from before the renewal was sent
 
-_JOIN = """
+_JOIN = f"""
 WITH lapsed AS (
     DELETE FROM callboard_hosts WHERE address = %(address)s OR expires_at <= clock_timestamp()
 )
 INSERT INTO callboard_hosts
-VALUES (%(id)s, %(address)s, clock_timestamp() + make_interval(secs => %(lease)s))
+VALUES (%(id)s, %(address)s, clock_timestamp() + make_interval(secs => %(lease)s), {deaths.OWN_ERA})
 """
-_RENEW = """
-UPDATE callboard_hosts SET expires_at = clock_timestamp() + make_interval(secs => %(lease)s)
+_RENEW = f"""
+UPDATE callboard_hosts
+SET expires_at = clock_timestamp() + make_interval(secs => %(lease)s), era = {deaths.OWN_ERA}
 WHERE id = %(id)s AND expires_at > clock_timestamp()
 RETURNING EXISTS (SELECT FROM callboard_hosts WHERE expires_at <= clock_timestamp())
 """
@@ -40,16 +43,22 @@ _SWEEP = (
     f"NOTIFY {EVERYONE}",
 )
 _REAP = ("DELETE FROM callboard_hosts WHERE expires_at <= clock_timestamp()", *_SWEEP)
+_REAP_DEAD = (
+    "DELETE FROM callboard_hosts"
+    f" WHERE CASE WHEN id = ANY (%(dead)s::bigint[]) THEN {deaths.SEEMS_DEAD} END",
+    *_SWEEP,
+)
 
 logger = logging.getLogger("callboard")
 
 
 class Presence:
-    def __init__(self, connection: Connection, lease: float) -> None:
-        self.address = f"callboard_{secrets.token_hex(8)}"  # for its mail; it outlasts a lease
+    def __init__(self, database: Database, lease: float) -> None:
+        self.address = database.address
         self.lease = lease
         self.on_lapse: list[Callable[[], None]] = []
-        self._connection = connection
+        self._connection = Connection(database, lease / 3)
+        self._suspects = deaths.Suspects()
         self._id: int | None = None
         self._until = 0.0
         self._deadline: asyncio.TimerHandle | None = None
@@ -84,14 +93,31 @@ class Presence:
         await self._connection.close()
 
     async def _keep_renewing(self) -> None:
+        """It looks for deaths in between, so that no look is in the way of a renewal that failed."""
+        renew_at = 0.0
         while True:
-            with suppress(CallboardError):
-                match await self._extend(_RENEW, await self.join()):
-                    case [(True,)]:
-                        await self._connection.run(_REAP)
-                    case []:
-                        self._lapse()
-            await asyncio.sleep(self.lease / 10)
+            try:
+                if time.monotonic() >= renew_at:
+                    await self._renew()
+                    renew_at = time.monotonic() + self.lease / 10
+                await self._reap_dead()
+                pause = min(deaths.LOOK_EVERY, renew_at - time.monotonic())
+            except CallboardError:
+                self._suspects = deaths.Suspects()
+                renew_at, pause = 0, min(PAUSE, self.lease / 10)
+            await asyncio.sleep(pause)
+
+    async def _renew(self) -> None:
+        match await self._extend(_RENEW, await self.join()):
+            case [(True,)]:
+                await self._connection.run(_REAP)
+            case []:
+                self._lapse()
+
+    async def _reap_dead(self) -> None:
+        rows = await self._connection.run(deaths.LOOK, {"address": self.address})
+        if dead := self._suspects.dead([host for (host,) in rows]):
+            await self._connection.run(_REAP_DEAD, {"dead": dead})
 
     async def _extend(self, sql: str, host: int) -> list[tuple[bool]]:
         until = time.monotonic() + self.lease * TRUSTED

@@ -51,6 +51,7 @@ STEPS = [
     );
     """,
     """
+    ALTER TABLE callboard_hosts ADD era text;  -- null if only its lease can tell that it is gone
     -- The database derives the indexed columns, so they are right whoever writes, even a host of
     -- schema 1. While a session has an owner they stay the same, so an append touches no index.
     ALTER TABLE callboard_sessions

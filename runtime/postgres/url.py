@@ -16,7 +16,6 @@ NAME_BYTES = 63  # PostgreSQL cuts a longer name short, and then quotes what is 
 
 _DEFAULTS = {
     "application_name": "callboard",
-    "keepalives_idle": "10",
     "keepalives_interval": "2",
     "keepalives_count": "5",
 }

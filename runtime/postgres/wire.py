@@ -14,8 +14,10 @@ from __future__ import annotations
 import asyncio
 import functools
 import hashlib
+import os
 import re
 import select
+import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,6 +67,11 @@ class Wire:
         """A pooler makes up the process id that it gives a client, to route its cancellations."""
         [(pid,)] = await self.run(["SELECT pg_backend_pid()"])
         return bool(pid == self._libpq.backend_pid)
+
+    def own_port(self) -> int | None:
+        """None for a Unix socket."""
+        with socket.socket(fileno=os.dup(self._libpq.socket)) as same:
+            return None if same.family == socket.AF_UNIX else int(same.getsockname()[1])
 
     async def set_up_direct(self) -> None:
         self.is_pooled = False
@@ -143,17 +150,17 @@ class Wire:
     async def _ready(self, *, read: bool, write: bool) -> None:
         """libpq may close or change its socket in any call, so it is watched only between calls."""
         loop = asyncio.get_running_loop()
-        socket = self._libpq.socket
+        fd = self._libpq.socket
         ready = asyncio.Event()
         if read:
-            loop.add_reader(socket, ready.set)
+            loop.add_reader(fd, ready.set)
         if write:
-            loop.add_writer(socket, ready.set)
+            loop.add_writer(fd, ready.set)
         try:
             await ready.wait()
         finally:
-            loop.remove_reader(socket)
-            loop.remove_writer(socket)
+            loop.remove_reader(fd)
+            loop.remove_writer(fd)
 
 
 @functools.cache

@@ -1,0 +1,67 @@
+"""Tells a host that has died from one that is only silent, so that nobody waits out its lease.
+
+Each connection of a host shares one advisory lock, which is therefore free once all have closed.
+That shows a death only if the host's own system closed them. Two other things could have:
+
+- Something in between. So a connection through a pooler or a proxy takes no lock.
+- The server. So each renewal of a lease notes the server's *era*, which ends with a restart, a
+  crash, a failover or a `pg_terminate_backend`. A host from another era is not judged.
+
+A partition or a freeze closes nothing. In all these cases, the lease decides.
+"""
+
+from __future__ import annotations
+
+import time
+
+from callboard.postgres.wire import Wire
+
+LOOK_EVERY = 0.2  # seconds
+GRACE = 0.55  # seconds for a dead host's commands to be killed, and for a live host to reconnect
+
+# After a crash the server keeps its start time, but resets its statistics. Before PostgreSQL 14 it
+# does not count killed sessions, so the era is null and no host is judged.
+_ERA = """(
+    SELECT extract(epoch FROM pg_postmaster_start_time())
+        || ' ' || (SELECT extract(epoch FROM stats_reset) FROM pg_stat_archiver)
+        || ' ' || coalesce(extract(epoch FROM stats_reset), 0)
+        || ' ' || (to_jsonb(d) ->> 'sessions_killed')
+    FROM pg_stat_database d WHERE datname = current_database()
+)"""
+OWN_ERA = f"CASE WHEN current_setting('callboard.has_lock', true) = 'on' THEN {_ERA} END"
+SEEMS_DEAD = f"""
+CASE WHEN pg_try_advisory_xact_lock(hashtextextended(address, 0)) THEN era = {_ERA} END
+"""
+LOOK = f"""
+SELECT id FROM callboard_hosts WHERE address <> %(address)s AND era IS NOT NULL AND {SEEMS_DEAD}
+"""
+
+# A proxy connects from a port of its own. A router that only translates addresses seldom does.
+# The server must not hang up on a silent host that still has its lease.
+_TAKE_LOCK = """
+SELECT pg_advisory_lock_shared(hashtextextended(%(address)s, 0)),
+       set_config('callboard.has_lock', 'on', false),
+       set_config('tcp_keepalives_idle', %(patience)s, false),
+       set_config('tcp_user_timeout', '0', false),
+       CASE WHEN current_setting('idle_session_timeout', true) <> '0' THEN
+           set_config('idle_session_timeout', '0', false)
+       END
+WHERE inet_client_port() IS NOT DISTINCT FROM %(port)s::integer
+"""
+
+
+async def take_lock(wire: Wire, address: str, patience: int) -> None:
+    values = {"address": address, "patience": str(patience), "port": wire.own_port()}
+    await wire.run([_TAKE_LOCK], values)
+
+
+class Suspects:
+    """The hosts that have seemed dead at every look, and since when."""
+
+    def __init__(self) -> None:
+        self._since: dict[int, float] = {}
+
+    def dead(self, seem_dead: list[int]) -> list[int]:
+        now = time.monotonic()
+        self._since = {host: self._since.get(host, now) for host in seem_dead}
+        return [host for host, since in self._since.items() if now - since >= GRACE]
