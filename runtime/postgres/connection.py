@@ -25,7 +25,7 @@ PAUSE = 0.25  # seconds after a failure to connect, in which every statement fai
 class Connection:
     def __init__(self, database: Database, timeout: float) -> None:
         self.users = 0
-        self._database = database
+        self.database = database
         self._timeout = timeout
         self._wire: Wire | None = None
         self._lock = asyncio.Lock()
@@ -99,7 +99,7 @@ class Connection:
             async with asyncio.timeout(None) as self._current_timeout:
                 if self._wire and (self._must_leave or self._wire.was_hung_up()):
                     self._drop()
-                self._wire = self._wire or await self._database.connect()
+                self._wire = self._wire or await self.database.connect()
                 yield self._wire
             return
         except (psycopg.Error, TimeoutError) as error:
@@ -108,7 +108,7 @@ class Connection:
                 self._pause(reason)
             self._drop()
             if isinstance(error, ReadOnlySqlTransaction):
-                self._database.leave()
+                self.database.leave()
         except BaseException:
             self._drop()
             raise
@@ -132,5 +132,5 @@ class Connection:
         self._must_leave = False
 
     def _unavailable(self, reason: str) -> CallboardError:
-        text = f"Cannot use PostgreSQL: {self._database.url.hidden_in(reason)}."
+        text = f"Cannot use PostgreSQL: {self.database.url.hidden_in(reason)}."
         return CallboardError("store.unavailable", text, retryable=True)

@@ -7,9 +7,7 @@ its server had been replaced, so when any finds that out, all are told to leave.
 from __future__ import annotations
 
 import asyncio
-import math
 import random
-import secrets
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +15,7 @@ from ipaddress import ip_address
 
 import psycopg
 
-from callboard.postgres import deaths
+from callboard.postgres.deaths import LifeSign
 from callboard.postgres.url import HostEntry, Url
 from callboard.postgres.wire import Wire
 
@@ -36,10 +34,9 @@ END $$
 
 
 class Database:
-    def __init__(self, url: object, lease: float) -> None:
+    def __init__(self, url: object) -> None:
         self.url = Url(url)
-        self.address = f"callboard_{secrets.token_hex(8)}"  # this host's; it outlasts a lease
-        self._patience = max(10, math.ceil(lease))  # seconds of silence before either end probes
+        self.life_sign = LifeSign()
         self.on_leave: list[Callable[[], None]] = []
         self._hosts = self._balanced(self.url.hosts)  # the first is the one in use
 
@@ -74,14 +71,14 @@ class Database:
     async def _open(self, address: HostEntry, *, with_options: bool = True) -> Wire:
         # An empty part must replace a list, but not what a service file says.
         own = {name: part for name, part in address._asdict().items() if part or self.url.get(name)}
-        parameters = {"keepalives_idle": str(self._patience), **self.url.parameters, **own}
+        parameters = {"keepalives_idle": str(self.life_sign.patience), **self.url.parameters, **own}
         wire = Wire(parameters if with_options else {**parameters, "options": ""})
         try:
             await wire.connect()
             await wire.run([_REQUIRE_WRITABLE])
             if with_options and await wire.is_direct():
                 await wire.set_up_direct()
-                await deaths.take_lock(wire, self.address, self._patience)
+                await self.life_sign.show_on(wire)
             else:
                 wire.set_up_pooled(self.url.settings())
             return wire

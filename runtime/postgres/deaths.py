@@ -12,6 +12,8 @@ A partition or a freeze closes nothing. In all these cases, the lease decides.
 
 from __future__ import annotations
 
+import math
+import secrets
 import time
 
 from callboard.postgres.wire import Wire
@@ -50,9 +52,19 @@ WHERE inet_client_port() IS NOT DISTINCT FROM %(port)s::integer
 """
 
 
-async def take_lock(wire: Wire, address: str, patience: int) -> None:
-    values = {"address": address, "patience": str(patience), "port": wire.own_port()}
-    await wire.run([_TAKE_LOCK], values)
+class LifeSign:
+    """This host's lock."""
+
+    def __init__(self) -> None:
+        self.address = f"callboard_{secrets.token_hex(8)}"  # also for its mail; it outlasts a lease
+        self.patience = 10  # seconds of silence before either end of a connection probes it
+
+    def outlast(self, lease: float) -> None:
+        self.patience = max(self.patience, math.ceil(lease))
+
+    async def show_on(self, wire: Wire) -> None:
+        values = {"address": self.address, "patience": str(self.patience), "port": wire.own_port()}
+        await wire.run([_TAKE_LOCK], values)
 
 
 class Suspects:

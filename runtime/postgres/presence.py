@@ -18,7 +18,6 @@ from contextvars import Context
 from callboard.messages.errors import CallboardError
 from callboard.postgres import deaths
 from callboard.postgres.connection import PAUSE, Connection
-from callboard.postgres.database import Database
 
 EVERYONE = "callboard"  # the channel on which a host says that it has left
 TRUSTED = 0.9  # of the lease, counted from before the renewal was sent
@@ -53,11 +52,13 @@ logger = logging.getLogger("callboard")
 
 
 class Presence:
-    def __init__(self, database: Database, lease: float) -> None:
-        self.address = database.address
+    def __init__(self, connection: Connection, lease: float) -> None:
+        life_sign = connection.database.life_sign
+        life_sign.outlast(lease)
+        self.address = life_sign.address
         self.lease = lease
         self.on_lapse: list[Callable[[], None]] = []
-        self._connection = Connection(database, lease / 3)
+        self._connection = connection
         self._suspects = deaths.Suspects()
         self._id: int | None = None
         self._until = 0.0
@@ -93,7 +94,7 @@ class Presence:
         await self._connection.close()
 
     async def _keep_renewing(self) -> None:
-        """It looks for deaths in between, so that no look is in the way of a renewal that failed."""
+        """It looks for deaths in between, so that no look delays the retry of a renewal."""
         renew_at = 0.0
         while True:
             try:

@@ -67,9 +67,9 @@ class PostgresStore(LogStore):
     def __init__(self, url: str, *, lease: float = 10, adopt: bool = True) -> None:
         if not (isinstance(lease, int | float) and 1 <= lease <= 3_600):
             raise invalid_argument(f"lease must be from 1 to 3,600 seconds, not {lease!r}.")
-        self._database, self.adopts = Database(url, lease), adopt
+        self._database, self.adopts = Database(url), adopt
         self._readers = [Connection(self._database, TIMEOUT) for _ in range(READERS)]
-        self._presence = Presence(self._database, lease)
+        self._presence = Presence(Connection(self._database, lease / 3), lease)
         self._writer = Writer(Connection(self._database, lease), self._presence)
         self._refolder = Refolder(self._run, self._pages)
         self._billing = Billing(self._run)

@@ -51,6 +51,7 @@ class Wire:
         self._libpq = pq.PGconn.connect_start(make_conninfo("", **parameters).encode())
         self._opening = [_BEGIN]
         self._prepared: set[bytes] = set()
+        self._adapter = Transformer()
 
     async def connect(self) -> None:
         step: int = pq.PollingStatus.WRITING
@@ -92,9 +93,10 @@ class Wire:
         self._libpq.pipeline_sync()
         result = (await self._results())[-2 if self.is_pooled else -1]
         self._notified()  # another client may have left a pooled connection listening
-        loader = Transformer()
-        loader.set_pgresult(result)
-        return loader.load_rows(0, result.ntuples, tuple)
+        self._adapter.set_pgresult(result)
+        rows = self._adapter.load_rows(0, result.ntuples, tuple)
+        self._adapter.set_pgresult(None)  # or an idle connection would keep it
+        return rows
 
     async def notified(self) -> list[str]:
         """Wait for the server to say something. Return the channels that it named."""
@@ -116,13 +118,12 @@ class Wire:
             self._libpq.send_query_params(sql.encode(), None)
             return
         command, names, formats = _numbered(sql)
-        dumper = Transformer()
+        dumper = self._adapter
         dumped = dumper.dump_sequence([values[name] for name in names], formats)
         if self.is_pooled:
             self._libpq.send_query_params(command, dumped, dumper.types, dumper.formats)
             return
-        # Named by its content, so that it is no other statement even if a pooler went unnoticed.
-        name = hashlib.sha224(command + repr(dumper.types).encode()).hexdigest().encode()
+        name = _name(command, dumper.types)
         if name not in self._prepared:
             self._libpq.send_prepare(name, command, dumper.types)
             self._prepared.add(name)
@@ -159,8 +160,10 @@ class Wire:
         try:
             await ready.wait()
         finally:
-            loop.remove_reader(fd)
-            loop.remove_writer(fd)
+            if read:
+                loop.remove_reader(fd)
+            if write:
+                loop.remove_writer(fd)
 
 
 @functools.cache
@@ -170,6 +173,12 @@ def _numbered(sql: str) -> tuple[bytes, list[str], list[PyFormat]]:
     numbers = {name: f"${number}" for number, name in enumerate(formats, 1)}
     command = re.sub(r"(%\(\w+\))b", r"\1s", sql) % numbers
     return command.encode(), list(formats), [PyFormat(each) for each in formats.values()]
+
+
+@functools.cache
+def _name(command: bytes, types: tuple[int, ...] | None) -> bytes:
+    """From its content, so that it is no other statement even if a pooler went unnoticed."""
+    return hashlib.sha224(command + repr(types).encode()).hexdigest().encode()
 
 
 def _error(result: PGresult) -> psycopg.Error:
