@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -35,11 +36,30 @@ class Answer(_Letter):
     error: ErrorInfo | None = None
 
 
-class News(_Letter):
-    """An event, and the `seq` that it follows."""
+class _Item(msgspec.Struct, tag=True, array_like=True, gc=False):
+    after: int  # the `seq` that it follows
+    size: int  # that it counts for in a subscriber's buffer
 
-    after: int
+
+class Line(_Item):
+    """An event, as the codec writes it."""
+
+    is_durable: bool
     line: bytes
+
+
+class Pieces(_Item):
+    """Deltas of one kind that came together."""
+
+    ts: float
+    turn_id: str | None
+    is_thinking: bool
+    pieces: Sequence[str]
+
+
+class News(_Letter):
+    after: int  # the events up to this one have been sent before, or never will be
+    items: list[Line | Pieces]
 
 
 class Ended(_Letter):

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from attrs import frozen
 
 from callboard.actors.fallbacks import Choice
-from callboard.actors.feed import Feed
+from callboard.actors.feed import Feed, Weighed
 from callboard.actors.mailbox import Address, Nobody
 from callboard.actors.pending_writes import PendingWrites
 from callboard.actors.ports import LogStore, OpenLog, ProcessStarter, Setup
@@ -243,7 +243,8 @@ class ChangeSettings:
 class Heard:
     """Events from a session's owner, each with the `seq` that it follows."""
 
-    events: Sequence[tuple[int, Event]]
+    events: Sequence[tuple[int, Weighed]]
+    after: int  # none up to this one is still to come
 
 
 @frozen

@@ -13,12 +13,13 @@ import copy
 import itertools
 import time
 from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from attrs import frozen
 
-from callboard.actors.feed import Feed
+from callboard.actors.feed import Feed, Weighed
 from callboard.actors.mailbox import Actor, Dispatcher, Nobody
 from callboard.actors.ports import next_page
 from callboard.actors.session import messages as own
@@ -29,7 +30,7 @@ from callboard.messages.commands import Close, Crashed, Recipient
 from callboard.messages.errors import CallboardError, session_moved
 from callboard.messages.events import Event
 
-GRACE = 0.1  # seconds for the owner's own events to come: a read would miss their deltas
+GRACE = 0.25  # seconds for the owner's own events to come: a read would miss their deltas
 
 
 @frozen
@@ -39,7 +40,7 @@ class _Answered:
 
 
 @frozen
-class _Read:
+class _Overdue:
     until: int
 
 
@@ -50,7 +51,7 @@ class _WasRead:
 
 
 _News = own.Heard | own.Behind | own.OwnerLeft
-ProxyMessage = own.SessionMessage | _News | _Answered | _Read | _WasRead
+ProxyMessage = own.SessionMessage | _News | _Answered | _Overdue | _WasRead
 
 
 class Proxy(Actor[ProxyMessage]):
@@ -73,9 +74,11 @@ class Proxy(Actor[ProxyMessage]):
         self._requests: dict[int, own.Request] = {}  # unanswered, by number
         self._reads: dict[int, int] = {}  # the `seq` that each read among those waits for
         self._numbers = itertools.count()
-        self._early: deque[tuple[int, Event]] = deque()  # what came ahead of a gap
+        self._early: deque[tuple[int, Weighed]] = deque()  # what came ahead of a gap
         self._wanted = followed.last_seq
-        self._reading: asyncio.Future[list[Event]] | asyncio.TimerHandle | None = None
+        self._missed = 0  # what the owner has not sent up to here is read from the store
+        self._reading: asyncio.Future[list[Event]] | None = None
+        self._grace: asyncio.TimerHandle | None = None
         self._is_asked_for = False  # it is parked, and its owner may be a host that only looks
         self._must_leave = self._following = False
         self._crash: CallboardError | None = None
@@ -91,17 +94,17 @@ class Proxy(Actor[ProxyMessage]):
 
     def receive(self, message: ProxyMessage) -> None:
         match message:
-            case own.Heard(events):
+            case own.Heard(events, after):
                 self._early.extend(events)
+                self._missed = max(self._missed, after)
             case own.Behind(seq):
                 asking = any(map(_wants_events, self._requests.values()))
                 self._follow(asking or self._subscribers.has_listeners)
                 self._wanted = max(self._wanted, seq if self._following else 0)
             case _Answered(number, answer):
                 self._answered(number, answer)
-            case _Read(until):
-                page = next_page(self._id, self._subscribers.seq, until)
-                self._reading = self.spawn(self._store.read(page), partial(_WasRead, until))
+            case _Overdue(until):
+                self._grace, self._missed = None, max(self._missed, until)
             case _WasRead(until, found):
                 self._was_read(until, found)
             case own.Fetched(prompt_id, ending):
@@ -201,43 +204,51 @@ class Proxy(Actor[ProxyMessage]):
         return is_ours_to_run or error.code == "session.moved"
 
     def _advance(self) -> None:
-        while self._early and self._early[0][0] <= self._subscribers.seq:
-            after, event = self._early.popleft()
-            if after == self._subscribers.seq:
-                self._publish(event)
+        if self._early:
+            self._publish(self._next_in_order())
         for number in [t for t, seq in self._reads.items() if seq <= self._subscribers.seq]:
             del self._reads[number]
             self._answer(self._requests.pop(number))
-        if self._reading:
-            return
-        if self._early:
-            self._reading = self.after(0, _Read(self._early[0][0]))
-        elif self._wanted > self._subscribers.seq:
-            self._reading = self.after(GRACE if self._following else 0, _Read(self._wanted))
+        seq = self._subscribers.seq
+        until = self._early[0][0] if self._early else self._missed
+        if until > seq and not self._reading:
+            reading = self._store.read(next_page(self._id, seq, until))
+            self._reading = self.spawn(reading, partial(_WasRead, until))
+        if self._wanted > max(seq, self._missed) and not self._grace:
+            is_sent = self._following and self._owner.exists
+            self._grace = self.after(GRACE if is_sent else 0, _Overdue(self._wanted))
+
+    def _next_in_order(self) -> Iterator[Weighed]:
+        """Take from `_early` as far as the first gap, and drop what the log has overtaken."""
+        seq = self._subscribers.seq
+        while self._early and self._early[0][0] <= seq:
+            after, item = self._early.popleft()
+            if after == seq:
+                seq = item[0].seq or seq
+                yield item
 
     def _was_read(self, until: int, page: list[Event] | BaseException) -> None:
         self._reading = None
         if isinstance(page, BaseException):  # the owner's next sign sets off another read
-            self._wanted = self._subscribers.seq
+            self._wanted = self._missed = self._subscribers.seq
             self._early.clear()
             while self._reads:
                 self._requests.pop(self._reads.popitem()[0]).reply.fail(copy.copy(page))
             return
-        for event in page:
-            if event.seq and event.seq > self._subscribers.seq:
-                self._publish(event)
+        self._publish(weighed(each) for each in page if (each.seq or 0) > self._subscribers.seq)
         if not page:  # any that are left are of types that this release does not know
             self._subscribers.seq = max(self._subscribers.seq, until)
         self._take_up_work()
 
-    def _publish(self, event: Event) -> None:
-        events = [event]
-        if event.seq and self._state.apply(event) and self._subscribers.wants_status:
-            update = self._state.status_update()
-            events.append(
-                Event(session_id=self._id, seq=None, ts=time.time(), turn_id=None, payload=update)
-            )
-        self._subscribers.publish([weighed(each) for each in events])
+    def _publish(self, items: Iterable[Weighed]) -> None:
+        batch, wants_status = [], self._subscribers.wants_status
+        for item in items:
+            batch.append(item)
+            if item[0].seq and self._state.apply(item[0]) and wants_status:
+                update, now = self._state.status_update(), time.time()
+                event = Event(session_id=self._id, seq=None, ts=now, turn_id=None, payload=update)
+                batch.append(weighed(event))
+        self._subscribers.publish(batch)
 
     def _answer(self, read: own.Request) -> None:
         match read:

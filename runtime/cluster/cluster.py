@@ -14,10 +14,11 @@ from typing import Any
 
 from callboard.actors.membership import Holder, Membership
 from callboard.cluster.leftovers import Leftovers
+from callboard.cluster.lookups import Lookups
 from callboard.cluster.owner_link import OwnerLink
 from callboard.cluster.serving import Serving
 from callboard.host.port import HostPort
-from callboard.messages.errors import CallboardError, harness_closed, locked, not_found
+from callboard.messages.errors import CallboardError, harness_closed, locked
 from callboard.messages.letters import Follow, Forward, Letter, OutputRemoved, RemoveOutput
 from callboard.messages.requests import CloseSession
 
@@ -35,6 +36,7 @@ class Cluster:
         self._membership, self._host = membership, host
         self._serving = Serving(host, membership, self._spawn)
         self._leftovers = leftovers
+        self._lookups = Lookups(membership)
         self._links: dict[str, list[OwnerLink]] = {}
         self._on_departure = on_departure
         self._hurry = asyncio.Event()
@@ -56,7 +58,7 @@ class Cluster:
         for task in self._tasks:
             task.cancel()
         deadline = asyncio.get_running_loop().call_later(CLOSE_GRACE, self._membership.cut)
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks, self._lookups.finish(), return_exceptions=True)
         await self._membership.close()
         deadline.cancel()
 
@@ -64,18 +66,18 @@ class Cluster:
         return bool(self._membership.token(session_id))
 
     async def link(self, session_id: str) -> OwnerLink | None:
-        holder = await self._holder(session_id)
+        holder = await self._lookups.holder(session_id)
         if holder.address == self._membership.address:
             raise locked(session_id)
         return self._link(session_id, holder) if holder.address else None
 
     async def watch(self, session_id: str) -> OwnerLink:
-        return self._link(session_id, await self._holder(session_id))
+        return self._link(session_id, await self._lookups.holder(session_id))
 
     def _link(self, session_id: str, holder: Holder) -> OwnerLink:
         if self._is_closed:  # no answer would be read
             raise harness_closed()
-        link = OwnerLink(session_id, holder, self._membership, self._holder, self._forget)
+        link = OwnerLink(session_id, holder, self._membership, self._lookups.holder, self._forget)
         self._links.setdefault(session_id, []).append(link)
         return link
 
@@ -101,11 +103,6 @@ class Cluster:
     async def remove_output_elsewhere(self, session_ids: Collection[str]) -> None:
         if self._leftovers and not self._is_closed:
             await self._leftovers.remove_elsewhere(session_ids)
-
-    async def _holder(self, session_id: str) -> Holder:
-        if holder := (await self._membership.holders([session_id])).get(session_id):
-            return holder
-        raise not_found(session_id)
 
     def _forget(self, link: OwnerLink) -> None:
         if rest := [other for other in self._links.pop(link.session_id, ()) if other is not link]:

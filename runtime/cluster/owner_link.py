@@ -15,10 +15,9 @@ import msgspec
 from callboard.actors.mailbox import Nobody, Promise
 from callboard.actors.membership import Holder, Membership
 from callboard.actors.session.messages import Behind, Heard, OwnerLeft
-from callboard.messages import codec
+from callboard.cluster.news import events_in
 from callboard.messages.commands import Recipient
 from callboard.messages.errors import session_moved
-from callboard.messages.json_safe import from_json
 from callboard.messages.letters import Answer, Ended, Follow, Forward, News
 from callboard.messages.requests import REQUESTS, CloseSession, SessionRequest
 
@@ -39,6 +38,7 @@ class OwnerLink:
         self._proxy: Recipient[Heard | Behind | OwnerLeft] | None = None
         self._asked: dict[int, tuple[Forward, Promise[Any]]] = {}
         self._overdue: set[int] = set()
+        self._logged = holder.last_seq  # at the last round
         self._following = self._seemed_closed = self._is_over = False
 
     def report_to(self, proxy: Recipient[Heard | Behind | OwnerLeft]) -> None:
@@ -89,8 +89,7 @@ class OwnerLink:
                 else:
                     answer.tell(msgspec.convert(letter.value, REQUESTS[asked.name].result()))
             case News() if self._proxy:
-                if event := codec.event_of(self.session_id, from_json(letter.line)):
-                    self._proxy.tell(Heard([(letter.after, event)]))
+                self._proxy.tell(Heard(events_in(letter), letter.after))
             case Ended():
                 self.end(closed=letter.closed)
 
@@ -111,8 +110,9 @@ class OwnerLink:
             if number in self._overdue:
                 self._membership.send(self._address, letter)
         self._overdue = set(self._asked)
-        if self._proxy:
-            self._proxy.tell(Behind(holder.last_seq))
+        if self._proxy:  # what an owner has logged since the last round may be on its way
+            self._proxy.tell(Behind(self._logged if self.exists else holder.last_seq))
+        self._logged = holder.last_seq
 
     def end(self, *, closed: bool) -> None:
         if not self._is_over:

@@ -15,14 +15,13 @@ from typing import Any
 import msgspec
 from attrs import define
 
-from callboard.actors.feed import Feed
 from callboard.actors.membership import Membership
 from callboard.actors.session.messages import Subscribe
+from callboard.cluster.news import Pacer, Relay
 from callboard.host.open_session import OpenSession
 from callboard.host.port import HostPort
-from callboard.messages import codec
 from callboard.messages.errors import CallboardError, ErrorInfo, describe, session_moved
-from callboard.messages.letters import Answer, Ended, Follow, Forward, News
+from callboard.messages.letters import Answer, Ended, Follow, Forward
 from callboard.messages.requests import REQUESTS
 
 _LEAVING = ("session.moved", "session.closed", "harness.closed")
@@ -32,7 +31,7 @@ logger = logging.getLogger("callboard")
 
 @define
 class _Follower:
-    feed: Feed
+    feed: Relay
     heard: float
 
 
@@ -51,6 +50,7 @@ class Serving:
     ) -> None:
         self._host, self._membership, self._spawn = host, membership, spawn
         self._followers: dict[tuple[str, int], _Follower] = {}
+        self._pacer = Pacer()
         self._asked: dict[tuple[str, int], _Asked] = {}
 
     def receive(self, letter: Follow | Forward) -> None:
@@ -59,8 +59,8 @@ class Serving:
             if follower := self._followers.get(key := (letter.sender, letter.token)):
                 follower.heard = now
             elif self._owns(letter):
-                capacity = self._host.defaults.limits.subscriber_buffer_bytes
-                self._followers[key] = _Follower(feed := Feed(capacity, statuses=False), now)
+                feed = Relay(letter, self._membership, self._pacer)
+                self._followers[key] = _Follower(feed, now)
                 self._spawn(self._relay(letter, feed))
         elif asked := self._asked.get(key := (letter.sender, letter.number)):
             asked.heard = now
@@ -106,18 +106,17 @@ class Serving:
         asked.answer = answer
         self._membership.send(ask.sender, answer)
 
-    async def _relay(self, follow: Follow, feed: Feed) -> None:
-        """If it fails or falls behind, the next `Follow` starts another."""
+    async def _relay(self, follow: Follow, feed: Relay) -> None:
+        """If it fails or is cut off, the next `Follow` starts another."""
         about = follow.session_id, follow.token
         try:
             with suppress(CallboardError):
                 session = await self._session(follow)
+                subscribed = session.address.ask(Subscribe, feed)  # ahead of any later request
                 is_fit = not (await session.config()).refusal  # else its close only lets go
-                after = await session.address.ask(Subscribe, feed)
-                async for event in feed:
-                    after = event.seq - 1 if event.seq else after
-                    self._membership.send(follow.sender, News(*about, after, codec.encode(event)))
-                    after = event.seq or after
+                feed.start(await subscribed)
+                await anext(feed, None)
+                feed.post()
                 closed = is_fit and not self._host.is_closed
                 self._membership.send(follow.sender, Ended(*about, closed=closed))
         finally:

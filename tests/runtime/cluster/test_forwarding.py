@@ -56,7 +56,8 @@ async def test_every_request_to_a_session_works_through_another_replica(
     host, url, home, work, monkeypatch
 ):
     owner = await host(**host_options(), store=PostgresStore(url), home_dir=home / "owner")
-    other = await host(**host_options(), store=PostgresStore(url), home_dir=home / "other")
+    no_rounds = PostgresStore(url, lease=3_600)  # one could see a close before its answer came
+    other = await host(**host_options(), store=no_rounds, home_dir=home / "other")
     trips = Trips(monkeypatch)
     async with serving(other, work) as api:
         for sample in SAMPLES:

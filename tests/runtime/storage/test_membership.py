@@ -5,7 +5,7 @@ import os
 from contextlib import asynccontextmanager
 
 from callboard.messages import events
-from callboard.messages.letters import Follow, News
+from callboard.messages.letters import Follow, Line, News
 from callboard.storage import jsonl, presence
 from tests.runtime.storage.logs import begun, doomed_host, due, prompt, stored
 
@@ -33,7 +33,7 @@ async def test_letters_go_both_ways_in_order(stores, home):
         other.send("a-host-that-has-gone", follow := Follow("s", token, other.address))
         other.send(owner.address, follow)
         assert await at_owner.get() == follow
-        news = [News("s", token, number, b"\n\0" * 4**number) for number in range(11)]
+        news = [News("s", token, n, [Line(n, 0, True, b"\n\0" * 4**n)]) for n in range(11)]
         for letter in news:
             owner.send(other.address, letter)
             await asyncio.sleep(0)
