@@ -154,11 +154,15 @@ class Cable:
         return self
 
     async def __aexit__(self, *_):
+        await self.cut()
+        await self._listener.wait_closed()
+
+    async def cut(self):
+        """Close every connection, and take no more."""
         self._listener.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._listener.wait_closed()
 
     async def _connect(self, reader, writer):
         self._tasks.add(asyncio.current_task())

@@ -1,8 +1,9 @@
 """python -m tests.torture.cluster [LEASE]: three real servers on one database, under load.
 
-One is killed, one is frozen past its lease, all are restarted in turn, and the database crashes.
-Clients pick a server at random for each request. Then what they were told is checked against what
-was stored, and against the commands that really ran. Last comes a rolling deploy, from `deploy`.
+One is killed, one is frozen past its lease, all lose their connections, all are restarted in turn,
+and the database crashes. Clients pick a server at random for each request. Then what they were told
+is checked against what was stored, and against the commands that really ran. Last comes a rolling
+deploy, from `deploy`.
 """
 
 import asyncio
@@ -28,6 +29,7 @@ from tests.torture.deploy import Deploy
 
 SESSIONS = 9
 TOKEN = secrets.token_hex(16)
+CONNECTIONS = "FROM pg_stat_activity WHERE application_name = 'callboard'"
 OWNERS = "FROM callboard_sessions s LEFT JOIN callboard_hosts h ON h.id = owner"
 
 
@@ -157,6 +159,7 @@ class Cluster:
         await asyncio.gather(self.add_server(), self.all_go_on())
         victim, figures["seconds to take over from SIGSTOP"] = await self.strike(signal.SIGSTOP)
         victim.send_signal(signal.SIGCONT)
+        await self.query(f"SELECT pg_terminate_backend(pid) {CONNECTIONS}")
         await self.all_go_on()
         handovers = []
         for process in list(self.servers):

@@ -5,6 +5,7 @@ import aiohttp
 import pytest
 
 from callboard import Limits, ToolContext, ask_user, coding_tools, tool
+from callboard.cluster.owner_link import OwnerLink
 from callboard.postgres.mail import Mail
 from callboard.server import start_server
 from callboard.testing import Reply, ScriptedModel, call
@@ -177,6 +178,7 @@ async def test_nothing_rests_on_notify_or_on_any_one_letter(pair, monkeypatch):
         lost.add(kind)
 
     send, lost = Mail.send, set()
+    monkeypatch.setattr("callboard.actors.session.proxy.GRACE", 0)
     monkeypatch.setattr(Mail, "listen", deaf)
     monkeypatch.setattr(Mail, "send", lossy)
     owned, remote, model = await pair("ok", lease=1, limits=Limits())
@@ -187,6 +189,34 @@ async def test_nothing_rests_on_notify_or_on_any_one_letter(pair, monkeypatch):
     assert (receipt.duplicate, len(model.requests)) == (False, 1)
     assert [event for event in seen if event.seq] == await owned.history()
     assert "text.delta" not in types(seen)
+
+
+async def test_no_delta_is_lost_to_mail_that_is_slower_than_the_log(pair, monkeypatch):
+    def held_back(mail, address, letter):
+        if type(letter).__name__ == "News":
+            held.append((mail, address, letter))
+        else:
+            send(mail, address, letter)
+
+    def counted(link, holder):
+        make_round(link, holder)
+        rounds.put_nowait(holder.last_seq)
+
+    send, make_round, held, rounds = Mail.send, OwnerLink.round, [], asyncio.Queue()
+    monkeypatch.setattr(Mail, "send", held_back)
+    monkeypatch.setattr(OwnerLink, "round", counted)
+    monkeypatch.setattr("callboard.actors.session.proxy.GRACE", 0)
+    owned, remote, _ = await pair("a b", lease=3_600)
+    async with remote.subscribe() as events:
+        await remote.prompt("go", prompt_id="p")
+        await owned.outcome("p")
+        remote._open.host.peers._departed()
+        assert await rounds.get() >= len(await owned.history())
+        await remote._open.host.store.all_ids()  # time for a read that the round set off
+        for each in held:
+            send(*each)
+        seen = await until(events, "turn.ended")
+    assert [p.text for p in payloads(seen, "text.delta")] == ["a ", "b"]
 
 
 async def test_odd_text_harms_no_later_request(pair):
