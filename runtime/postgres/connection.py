@@ -97,14 +97,15 @@ class Connection:
             raise self._unavailable(self._pause_reason)
         try:
             async with asyncio.timeout(None) as self._current_timeout:
-                if self._wire and (self._must_leave or self._wire.was_hung_up()):
+                if self._wire and (self._must_leave or self._wire.has_input()):  # it hung up
                     self._drop()
                 self._wire = self._wire or await self.database.connect()
                 yield self._wire
             return
         except (psycopg.Error, TimeoutError) as error:
             reason = reason_for(error)
-            if self._wire is None or isinstance(error, TimeoutError):
+            # If the answer is there, it was this host that stalled.
+            if not self._wire or (isinstance(error, TimeoutError) and not self._wire.has_input()):
                 self._pause(reason)
             self._drop()
             if isinstance(error, ReadOnlySqlTransaction):

@@ -104,7 +104,7 @@ class Wire:
         self._libpq.consume_input()
         return self._notified()
 
-    def was_hung_up(self) -> bool:
+    def has_input(self) -> bool:
         """An idle connection has nothing to read, unless the server has restarted."""
         waiting = select.poll()
         waiting.register(self._libpq.socket, select.POLLIN)

@@ -5,6 +5,8 @@ from contextlib import suppress
 import pytest
 
 from callboard import CallboardError, coding_tools, find_dangling_tool_use_ids, subagent, tool
+from callboard.postgres.connection import Connection
+from callboard.postgres.database import Database
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import (
     echo,
@@ -93,6 +95,25 @@ async def test_a_host_that_wakes_with_a_start_in_hand_does_not_run_the_tool(repl
     ran, model = [], ScriptedModel(Reply(calls=[call("freeze"), call("act")]), default="ok")
     session = await (await replica(model, tools=[freeze, act], lease=1)).create_session()
     assert ((await session.run("go")).text, ran) == ("ok", [])
+
+
+async def test_a_stall_of_the_host_is_not_held_against_the_database(url):
+    def stall_after(*statement):
+        send(*statement)
+        asyncio.get_running_loop().call_soon(stall)
+
+    def stall():
+        while not connection._wire.has_input():
+            pass
+        time.sleep(0.01)
+
+    connection = Connection(Database(url), 30)
+    await connection.run("SELECT")
+    send, connection._wire._send = connection._wire._send, stall_after
+    with fails("store.unavailable"):
+        await connection.run("SELECT pg_sleep(0.05)", seconds=0.01)
+    assert await connection.run("SELECT 1") == [(1,)]
+    await connection.close()
 
 
 async def test_a_subagent_goes_on_under_its_call_on_another_replica(replica):
