@@ -25,7 +25,7 @@ PAUSE = 0.25  # seconds after a failure to connect, in which every statement fai
 class Connection:
     def __init__(self, database: Database, timeout: float) -> None:
         self.users = 0
-        self._database = database
+        self.database = database
         self._timeout = timeout
         self._wire: Wire | None = None
         self._lock = asyncio.Lock()
@@ -97,18 +97,19 @@ class Connection:
             raise self._unavailable(self._pause_reason)
         try:
             async with asyncio.timeout(None) as self._current_timeout:
-                if self._wire and (self._must_leave or self._wire.was_hung_up()):
+                if self._wire and (self._must_leave or self._wire.has_input()):  # it hung up
                     self._drop()
-                self._wire = self._wire or await self._database.connect()
+                self._wire = self._wire or await self.database.connect()
                 yield self._wire
             return
         except (psycopg.Error, TimeoutError) as error:
             reason = reason_for(error)
-            if self._wire is None or isinstance(error, TimeoutError):
+            # If the answer is there, it was this host that stalled.
+            if not self._wire or (isinstance(error, TimeoutError) and not self._wire.has_input()):
                 self._pause(reason)
             self._drop()
             if isinstance(error, ReadOnlySqlTransaction):
-                self._database.leave()
+                self.database.leave()
         except BaseException:
             self._drop()
             raise
@@ -132,5 +133,5 @@ class Connection:
         self._must_leave = False
 
     def _unavailable(self, reason: str) -> CallboardError:
-        text = f"Cannot use PostgreSQL: {self._database.url.hidden_in(reason)}."
+        text = f"Cannot use PostgreSQL: {self.database.url.hidden_in(reason)}."
         return CallboardError("store.unavailable", text, retryable=True)

@@ -15,6 +15,7 @@ from ipaddress import ip_address
 
 import psycopg
 
+from callboard.postgres.deaths import LifeSign
 from callboard.postgres.url import HostEntry, Url
 from callboard.postgres.wire import Wire
 
@@ -35,6 +36,7 @@ END $$
 class Database:
     def __init__(self, url: object) -> None:
         self.url = Url(url)
+        self.life_sign = LifeSign()
         self.on_leave: list[Callable[[], None]] = []
         self._hosts = self._balanced(self.url.hosts)  # the first is the one in use
 
@@ -69,13 +71,14 @@ class Database:
     async def _open(self, address: HostEntry, *, with_options: bool = True) -> Wire:
         # An empty part must replace a list, but not what a service file says.
         own = {name: part for name, part in address._asdict().items() if part or self.url.get(name)}
-        parameters = {**self.url.parameters, **own}
+        parameters = {"keepalives_idle": str(self.life_sign.patience), **self.url.parameters, **own}
         wire = Wire(parameters if with_options else {**parameters, "options": ""})
         try:
             await wire.connect()
             await wire.run([_REQUIRE_WRITABLE])
             if with_options and await wire.is_direct():
                 await wire.set_up_direct()
+                await self.life_sign.show_on(wire)
             else:
                 wire.set_up_pooled(self.url.settings())
             return wire

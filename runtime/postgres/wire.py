@@ -14,8 +14,10 @@ from __future__ import annotations
 import asyncio
 import functools
 import hashlib
+import os
 import re
 import select
+import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +51,7 @@ class Wire:
         self._libpq = pq.PGconn.connect_start(make_conninfo("", **parameters).encode())
         self._opening = [_BEGIN]
         self._prepared: set[bytes] = set()
+        self._adapter = Transformer()
 
     async def connect(self) -> None:
         step: int = pq.PollingStatus.WRITING
@@ -65,6 +68,11 @@ class Wire:
         """A pooler makes up the process id that it gives a client, to route its cancellations."""
         [(pid,)] = await self.run(["SELECT pg_backend_pid()"])
         return bool(pid == self._libpq.backend_pid)
+
+    def own_port(self) -> int | None:
+        """None for a Unix socket."""
+        with socket.socket(fileno=os.dup(self._libpq.socket)) as same:
+            return None if same.family == socket.AF_UNIX else int(same.getsockname()[1])
 
     async def set_up_direct(self) -> None:
         self.is_pooled = False
@@ -85,9 +93,10 @@ class Wire:
         self._libpq.pipeline_sync()
         result = (await self._results())[-2 if self.is_pooled else -1]
         self._notified()  # another client may have left a pooled connection listening
-        loader = Transformer()
-        loader.set_pgresult(result)
-        return loader.load_rows(0, result.ntuples, tuple)
+        self._adapter.set_pgresult(result)
+        rows = self._adapter.load_rows(0, result.ntuples, tuple)
+        self._adapter.set_pgresult(None)  # or an idle connection would keep it
+        return rows
 
     async def notified(self) -> list[str]:
         """Wait for the server to say something. Return the channels that it named."""
@@ -95,7 +104,7 @@ class Wire:
         self._libpq.consume_input()
         return self._notified()
 
-    def was_hung_up(self) -> bool:
+    def has_input(self) -> bool:
         """An idle connection has nothing to read, unless the server has restarted."""
         waiting = select.poll()
         waiting.register(self._libpq.socket, select.POLLIN)
@@ -109,13 +118,12 @@ class Wire:
             self._libpq.send_query_params(sql.encode(), None)
             return
         command, names, formats = _numbered(sql)
-        dumper = Transformer()
+        dumper = self._adapter
         dumped = dumper.dump_sequence([values[name] for name in names], formats)
         if self.is_pooled:
             self._libpq.send_query_params(command, dumped, dumper.types, dumper.formats)
             return
-        # Named by its content, so that it is no other statement even if a pooler went unnoticed.
-        name = hashlib.sha224(command + repr(dumper.types).encode()).hexdigest().encode()
+        name = _name(command, dumper.types)
         if name not in self._prepared:
             self._libpq.send_prepare(name, command, dumper.types)
             self._prepared.add(name)
@@ -143,17 +151,19 @@ class Wire:
     async def _ready(self, *, read: bool, write: bool) -> None:
         """libpq may close or change its socket in any call, so it is watched only between calls."""
         loop = asyncio.get_running_loop()
-        socket = self._libpq.socket
+        fd = self._libpq.socket
         ready = asyncio.Event()
         if read:
-            loop.add_reader(socket, ready.set)
+            loop.add_reader(fd, ready.set)
         if write:
-            loop.add_writer(socket, ready.set)
+            loop.add_writer(fd, ready.set)
         try:
             await ready.wait()
         finally:
-            loop.remove_reader(socket)
-            loop.remove_writer(socket)
+            if read:
+                loop.remove_reader(fd)
+            if write:
+                loop.remove_writer(fd)
 
 
 @functools.cache
@@ -163,6 +173,12 @@ def _numbered(sql: str) -> tuple[bytes, list[str], list[PyFormat]]:
     numbers = {name: f"${number}" for number, name in enumerate(formats, 1)}
     command = re.sub(r"(%\(\w+\))b", r"\1s", sql) % numbers
     return command.encode(), list(formats), [PyFormat(each) for each in formats.values()]
+
+
+@functools.cache
+def _name(command: bytes, types: tuple[int, ...] | None) -> bytes:
+    """From its content, so that it is no other statement even if a pooler went unnoticed."""
+    return hashlib.sha224(command + repr(types).encode()).hexdigest().encode()
 
 
 def _error(result: PGresult) -> psycopg.Error:
