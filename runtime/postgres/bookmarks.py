@@ -1,7 +1,8 @@
 """Folds a log from its bookmark, which is a row of `callboard_bookmarks`.
 
-The row goes with its session, and whenever one of that session's events is changed or removed. It
-also has a hash of the last line that it stands for, in case the tables were restored apart.
+The row goes with its session, and is emptied whenever one of that session's events is changed or
+removed. A fold replaces only the *revision* of the row that it began with, so it cannot undo that.
+The row also has a hash of the last line that it stands for, in case the tables were restored apart.
 """
 
 from __future__ import annotations
@@ -23,20 +24,23 @@ MAX_BYTES = 2**28  # as text it takes twice that, and a value may have 1 GB
 
 _LAST_LINE = "SELECT sha256(convert_to(line, 'UTF8')) FROM callboard_events e WHERE e.session = key"
 _GET = f"""
-SELECT key, seq, CASE WHEN seq <= %(until)s THEN data END
+SELECT key, seq, CASE WHEN seq <= %(until)s THEN data END,
+    (SELECT xmin::text FROM callboard_bookmarks WHERE session = key)
 FROM callboard_sessions LEFT JOIN callboard_bookmarks b
     ON session = key AND seq <= last_seq AND substr(data, 1, 16) = %(version)b
     AND last_line = ({_LAST_LINE} AND e.seq = b.seq)
 WHERE id = %(id)s
 """
-# Nothing is lost with a bookmark, so its commit waits for no disk.
+# Nothing is lost with a bookmark, so it waits for no disk, and for nobody who is editing its log.
 _PUT = f"""
 INSERT INTO callboard_bookmarks
 SELECT key, %(seq)s, %(last_line)b, %(data)b
-FROM callboard_sessions, set_config('synchronous_commit', 'off', true)
+FROM callboard_sessions, set_config('synchronous_commit', 'off', true) AS unsynced,
+    set_config('lock_timeout', '50ms', true) AS impatient
 WHERE key = %(key)s AND %(last_line)b = ({_LAST_LINE} AND e.seq = %(seq)s)
 ON CONFLICT (session) DO UPDATE
 SET seq = excluded.seq, last_line = excluded.last_line, data = excluded.data
+WHERE callboard_bookmarks.xmin::text = %(revision)s
 """
 
 
@@ -51,11 +55,12 @@ class Bookmarks:
 
     async def fold(self, fold: Fold, visit: Callable[[Event], None], until: int) -> None:
         """`visit` applies each event that follows the bookmark to `fold`."""
-        session_id, key, marked, data = fold.session_id, None, None, None
+        session_id, found = fold.session_id, []
         if until >= bookmarks.LONG:
             values = {"id": session_id, "until": until, "version": bookmarks.VERSION}
             with suppress(CallboardError):  # if the log cannot be read either, that says why
-                [(key, marked, data)] = await self._run(_GET, **values) or [(None, None, None)]
+                found = await self._run(_GET, **values)
+        key, marked, data, revision = found[0] if found else (None, None, None, None)
         if data:
             await self._threads.run(bookmarks.restore, fold, data)
         last_line = None
@@ -65,12 +70,13 @@ class Bookmarks:
             last_line = page.get(fold.last_seq, last_line)
         if key and last_line and (marked or 0) <= until and bookmarks.is_due(fold):
             with suppress(CallboardError):  # as for a role that may only read
-                await self._save(key, fold, hashlib.sha256(last_line[:-1]).digest())
+                await self._save(key, revision, fold, hashlib.sha256(last_line[:-1]).digest())
 
     async def close(self) -> None:
         await self._threads.close()
 
-    async def _save(self, key: int, fold: Fold, last_line: bytes) -> None:
+    async def _save(self, key: int, revision: str | None, fold: Fold, last_line: bytes) -> None:
         data = await self._threads.run(bookmarks.pack, fold)
         if data and len(data) <= MAX_BYTES:
-            await self._run(_PUT, key=key, seq=fold.last_seq, last_line=last_line, data=data)
+            row = {"key": key, "seq": fold.last_seq, "last_line": last_line, "data": data}
+            await self._run(_PUT, **row, revision=revision)

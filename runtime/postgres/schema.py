@@ -114,11 +114,15 @@ STEPS = [
         last_line bytea NOT NULL,  -- its SHA-256
         data bytea NOT NULL
     );
-    -- A log that is changed by hand must be read again. No append fires these.
-    CREATE FUNCTION callboard_drop_bookmarks() RETURNS trigger
+    -- A log that is changed by hand must be read again. No append fires these. An empty row is
+    -- left, so that a fold which began before the change cannot save what it has read.
+    CREATE OR REPLACE FUNCTION callboard_drop_bookmarks() RETURNS trigger
     LANGUAGE plpgsql AS $drop$ BEGIN
-        EXECUTE 'DELETE FROM ' || quote_ident(TG_TABLE_SCHEMA) || '.callboard_bookmarks'
-            || ' WHERE session IN (SELECT session FROM changed)';
+        EXECUTE format($empty$
+            INSERT INTO %1$I.callboard_bookmarks SELECT key, 0, '', '' FROM %1$I.callboard_sessions
+            WHERE key IN (SELECT session FROM changed)
+            ON CONFLICT (session) DO UPDATE SET seq = 0, last_line = '', data = ''
+        $empty$, TG_TABLE_SCHEMA);
         RETURN NULL;
     END $drop$;
     CREATE TRIGGER changed AFTER UPDATE ON callboard_events REFERENCING OLD TABLE AS changed
