@@ -36,7 +36,7 @@ def version_of(*folders: Path) -> bytes:
     """A hash of the code in these. Where that is not in files, it is this process's own."""
     digest = hashlib.sha256(f"{sys.version_info[:2]}{sys.byteorder}{msgspec.__version__}".encode())
     for folder in folders:
-        sources = sorted(folder.rglob("*.py"))
+        sources = sorted(folder.rglob("[!.]*.py"))
         for code in map(Path.read_bytes, sources) if sources else [os.urandom(16)]:
             digest.update(code)
     return digest.digest()[:16]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from callboard.actors.ports import Copy
 from callboard.messages.errors import CallboardError, already_exists
-from callboard.storage import jsonl
+from callboard.storage import jsonl, scan
 from callboard.storage.index import Claimed, Index
 from callboard.storage.rows import UNFOLDED
 
@@ -72,6 +72,7 @@ def _clear_if_unborn(file: jsonl.JsonlFile) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(images)
         draft.unlink(missing_ok=True)
+        scan.discard(file.folder)
 
 
 def copy(root: Path, copy: Copy, index: Index, *, fsync: bool) -> None:

@@ -21,7 +21,7 @@ from callboard.messages import codec
 from callboard.messages.errors import already_exists, locked, not_found
 from callboard.messages.events import Event, LogRepaired
 from callboard.storage.records import Piece, lines, pieces, records
-from callboard.storage.scan import Checked, Scan
+from callboard.storage.scan import Checked, Scan, discard
 
 NAME = "log.jsonl"
 DRAFT = f".{NAME}.tmp"
@@ -38,6 +38,7 @@ class JsonlFile:
         self._fsync = fsync
         self._unsynced = 0
         self.checked: Checked | None = None  # its bookmark
+        self._changed_at: int | None = None  # while only we have written since that was checked
         flags = os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0)
         self._fd = os.open(folder / NAME, flags, 0o600)
         try:
@@ -59,13 +60,17 @@ class JsonlFile:
 
     def write(self, data: bytes) -> None:
         self._unsynced = len(data)
-        rest = memoryview(data)
+        rest, is_untouched = memoryview(data), self._is_untouched()
         try:
             while rest:
                 rest = rest[os.write(self._fd, rest) :]
+            self._changed_at = os.fstat(self._fd).st_ctime_ns if is_untouched else None
         except OSError:
             self._roll_back()
             raise
+
+    def _is_untouched(self) -> bool:
+        return self._changed_at is not None and self._changed_at == os.fstat(self._fd).st_ctime_ns
 
     def commit(self) -> None:
         try:
@@ -109,7 +114,8 @@ class JsonlFile:
             scan = Scan(self.folder, file)
             if fold:
                 scan.restore(fold)
-                scan.discard_unused()
+                if not scan.checked:
+                    discard(self.folder)
             for event in scan.events():
                 visit(event)
             if report := self._mend(scan):
@@ -117,14 +123,17 @@ class JsonlFile:
                 return report.seq or 0, report
             if fold and scan.should_save(fold):
                 scan.save(fold)
-        self.checked = scan.checked
+        if scan.checked:
+            self.checked, self._changed_at = scan.checked, scan.status.st_ctime_ns
         return scan.last_seq, None
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1  # its number may soon be another log's
         try:
-            if self.checked and (status := os.fstat(fd)).st_size == self.size:
-                self.checked.stamp(self.folder, status)
+            if self.checked:
+                status = os.fstat(fd)
+                if (status.st_size, status.st_ctime_ns) == (self.size, self._changed_at):
+                    self.checked.stamp(self.folder, status)
         finally:
             os.close(fd)
 

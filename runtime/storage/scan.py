@@ -3,7 +3,7 @@
 The bookmark's file begins with the size and the checksum of the part of the log that it stands
 for. To check those reads that part, which is far quicker than to fold it. Even that is spared while
 the bookmark has a *stamp*: a time of modification that follows from the log's time of change.
-Whoever has made the check stamps it, and so does a holder that has only appended since. Any other
+Whoever has made the check stamps it, and so does a holder that alone has written since. Any other
 write to the log, or a copy of it, gives the log another time of change.
 """
 
@@ -44,7 +44,7 @@ class Checked(NamedTuple):
 class Scan:
     def __init__(self, folder: Path, log: BinaryIO, until: int = MAX_SEQ) -> None:
         self._folder, self._log, self._until = folder, log, until
-        self._status = os.fstat(log.fileno())  # before anything is read, as a stamp must be
+        self.status = os.fstat(log.fileno())  # before anything is read, as a stamp must be
         self._size = self._checksum = 0  # of the log so far
         self._is_whole = True  # it has been read up to the end of a line, and no further
         self._is_stampable = True
@@ -61,18 +61,18 @@ class Scan:
             if not head.startswith(_sealed(place) + bookmarks.VERSION):
                 return
             length, seq, size, checksum = _PLACE.unpack(place)
-            if length != status.st_size or size > self._status.st_size:
+            if length != status.st_size or size > self.status.st_size:
                 return
             if seq > self._until:
                 self._has_later = True
                 return
-            checked = Checked(self._status.st_ino, head)
-            if status.st_mtime_ns == _stamp_for(self._status):
+            checked = Checked(self.status.st_ino, head)
+            if status.st_mtime_ns == _stamp_for(self.status):
                 pass
             elif checked == held:
                 self._is_stampable = False
             elif self._checksum_of(size) == checksum:
-                checked.stamp(self._folder, self._status)
+                checked.stamp(self._folder, self.status)
             else:
                 return
             file.seek(_HEAD_BYTES)
@@ -101,7 +101,7 @@ class Scan:
                 if isinstance(event.payload, LogRepaired):
                     self.missing -= event.payload.lost_events
             if piece.seq == self._until:
-                self._is_whole &= not is_after_gap
+                self._is_whole &= piece.data.endswith(b"\n") and not is_after_gap
                 return
 
     def should_save(self, fold: Fold) -> bool:
@@ -115,7 +115,7 @@ class Scan:
             return
         draft = self._folder / DRAFT
         place = _PLACE.pack(_HEAD_BYTES + len(data), self.last_seq, self._size, self._checksum)
-        head, mode = _sealed(place), self._status.st_mode & 0o666
+        head, mode = _sealed(place), self.status.st_mode & 0o666
         with suppress(OSError):
             if not os.fstat(self._log.fileno()).st_nlink:  # its session has been deleted
                 return
@@ -126,15 +126,9 @@ class Scan:
                 draft.replace(self._folder / NAME)
             finally:
                 draft.unlink(missing_ok=True)
-            self.checked = Checked(self._status.st_ino, head + data[: bookmarks.HEAD_BYTES])
+            self.checked = Checked(self.status.st_ino, head + data[: bookmarks.HEAD_BYTES])
             if self._is_stampable:
-                self.checked.stamp(self._folder, self._status)
-
-    def discard_unused(self) -> None:
-        """For the log's holder. Such a bookmark may have text that was taken out of the log."""
-        if not self.checked:
-            with suppress(OSError):
-                os.unlink(self._folder / NAME)
+                self.checked.stamp(self._folder, self.status)
 
     def _lines(self) -> Iterator[bytes]:
         self._log.seek(self._size)
@@ -151,9 +145,16 @@ class Scan:
         return checksum
 
 
+def discard(folder: Path) -> None:
+    """A bookmark that does not fit may have text that was taken out of the log."""
+    for name in (NAME, DRAFT):
+        with suppress(OSError):
+            os.unlink(folder / name)
+
+
 def _stamp_for(log: os.stat_result) -> int:
-    """A day before, since two files that are copied together may get the very same time."""
-    return log.st_ctime_ns - 86_400 * 10**9
+    """Files that change together get the very same time, so this is earlier, by the log's inode."""
+    return log.st_ctime_ns - (1 + log.st_ino % 86_400) * 10**9
 
 
 def _sealed(place: bytes) -> bytes:

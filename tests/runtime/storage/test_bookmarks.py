@@ -8,6 +8,7 @@ import threading
 import zlib
 
 import anyio
+import psycopg
 import pytest
 
 from callboard import Harness
@@ -15,7 +16,7 @@ from callboard.actors.session.messages import Purpose
 from callboard.actors.state.fold import Fold
 from callboard.api.session import handle
 from callboard.host.stored import StoredSession
-from callboard.storage import bookmarks, jsonl, pickling, rows
+from callboard.storage import bookmarks, jsonl, pickling, rows, scan
 from callboard.storage.records import records
 from callboard.storage.scan import Scan
 from callboard.testing import ScriptedModel
@@ -173,10 +174,84 @@ async def test_only_a_log_that_may_have_changed_is_checked(home, monkeypatch):
     assert rows.fold(folder, fsync=False) == row
 
 
+def replace(path, old, new):
+    """As `sed -i` does. The old file and the new get the same time of change."""
+    (edited := path.with_name("edited")).write_bytes(path.read_bytes().replace(old, new))
+    edited.replace(path)
+
+
+@pytest.mark.parametrize(("edit", "more"), [(replace, []), (overwrite, []), (overwrite, ["more"])])
+async def test_a_log_that_is_edited_while_it_is_held_is_checked(home, edit, more):
+    await make_long()
+    async with harness_on() as harness:
+        session = await harness.resume_session("s")
+        edit(home / "sessions/s/log.jsonl", b"secret", b"------")
+        for text in more:
+            await session.run(text)
+    redacted = [text.replace("secret", "------") for text in PROMPTS]
+    assert await what_the_model_has() == [*redacted, *more]
+
+
+@pytest.mark.parametrize("kept", [0, 1], ids=["made again", "cut short"])
+async def test_text_that_has_left_the_log_leaves_the_folder(home, kept):
+    await make_long()
+    log = (folder := home / "sessions/s") / "log.jsonl"
+    shutil.copy(folder / "bookmark", folder / scan.DRAFT)  # as a kill may leave it
+    log.write_bytes(b"".join(log.read_bytes().splitlines(keepends=True)[:kept]))
+    async with harness_on() as harness:
+        await (harness.resume_session("s") if kept else harness.create_session(id="s"))
+    assert os.listdir(folder) == ["log.jsonl"]
+
+
+async def test_no_bookmark_ends_within_a_damaged_line(home):
+    await make_long()
+    log = (folder := home / "sessions/s") / "log.jsonl"
+    (folder / "bookmark").unlink()
+    lines = log.read_bytes().splitlines(keepends=True)
+    log.write_bytes(b"".join([*lines[:29], lines[29][:-1], b"\0", *lines[30:]]))
+    jsonl.fold(folder, 30, None, threading.Event(), fsync=False)  # as for a fork at that event
+    assert await what_the_model_has() == PROMPTS
+    assert b'"lost_events":1' not in log.read_bytes()
+
+
+@pytest.mark.slow
+async def test_no_bookmark_in_postgres_outlasts_an_edit_that_it_missed(url, monkeypatch):
+    def redacting(old):
+        editor.execute("UPDATE callboard_events SET line = replace(line, %s, '-')", [old])
+
+    def packing(fold):
+        redacting("secret 1")
+        editor.commit()
+        return pack(fold)
+
+    await make_long(url)
+    pack = bookmarks.pack
+    with psycopg.connect(url) as editor:
+        async with harness_on(url) as harness:
+            query(url, "DELETE FROM callboard_bookmarks")
+            with monkeypatch.context() as patch:
+                patch.setattr(bookmarks, "pack", packing)
+                await harness._host.store.fold("s", 10**6)
+            assert not (await harness._host.store.fold("s", 10**6)).skipped
+            query(url, "DELETE FROM callboard_bookmarks")
+            redacting("secret 2")  # its commit comes after the next fold
+            await harness._host.store.fold("s", 10**6)
+    assert await what_the_model_has(url) == [PROMPTS[0], "-", "-", *PROMPTS[3:]]
+
+
+@pytest.mark.slow
+async def test_a_database_whose_tables_were_dropped_starts_afresh(url):
+    await make_long(url)
+    tables = query(url, "SELECT tablename FROM pg_tables WHERE schemaname = current_schema")
+    query(url, f"DROP TABLE {', '.join(name for (name,) in tables)}")
+    await make_long(url, ["new"])
+    assert await what_the_model_has(url) == ["new"]
+
+
 @pytest.mark.slow
 async def test_a_bookmark_in_postgres_goes_when_its_log_is_changed(url):
     def count():
-        return query(url, "SELECT count(*) FROM callboard_bookmarks")[0][0]
+        return query(url, "SELECT count(*) FROM callboard_bookmarks WHERE data <> ''")[0][0]
 
     await make_long(url)
     assert count() == 1
@@ -228,6 +303,7 @@ def test_the_version_follows_the_code(tmp_path):
     (tmp_path / "state").mkdir()
     (tmp_path / "state/fold.py").write_text("a = 1")
     before = bookmarks.version_of(tmp_path)
+    (tmp_path / "state/.#fold.py").symlink_to("nowhere")  # an editor's lock
     assert bookmarks.version_of(tmp_path) == before
     (tmp_path / "state/fold.py").write_text("a = 2")
     assert bookmarks.version_of(tmp_path) != before
