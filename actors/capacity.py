@@ -18,6 +18,8 @@ from callboard.messages.values import MAX_MODEL_CALLS, HostLimits
 
 
 class Capacity:
+    loaded_in_process = 0  # by all hosts, for a tuned collector
+
     def __init__(self, limits: HostLimits) -> None:
         self.limits = limits
         self.loaded = 0  # sessions, with those that are being loaded
@@ -27,9 +29,11 @@ class Capacity:
         if self.loaded >= (most := self.limits.max_open_sessions):
             raise _overloaded(f"The host has its limit of {most:,} sessions loaded")
         self.loaded += 1
+        Capacity.loaded_in_process += 1
 
     def free_slot(self) -> None:
         self.loaded -= 1
+        Capacity.loaded_in_process -= 1
 
     def share(self, metadata: JsonObject) -> Share:
         return Share(self.limits, self._providers, str(metadata.get(self.limits.tenant_key, "")))

@@ -49,6 +49,7 @@ from callboard.tools.builtin.question import ask_user
 from callboard.tools.context import ToolContext
 from callboard.tools.external import external_tool
 from callboard.tools.function import Tool, tool
+from callboard.tuning import tune_process
 
 __all__ = [
     "CANCELLED_RESULT_CONTENT",
@@ -97,4 +98,5 @@ __all__ = [
     "schedule_tools",
     "subagent",
     "tool",
+    "tune_process",
 ]

@@ -13,7 +13,7 @@ from callboard.cli.bench_host import DESCRIPTORS
 from callboard.cli.flags import Json
 from callboard.cli.opening import STOP_SIGNALS
 from callboard.cli.screen import Screen
-from callboard.cli.serving import TOKEN_VARIABLE, raise_descriptor_limit
+from callboard.cli.serving import owns_process, TOKEN_VARIABLE, raise_descriptor_limit
 from callboard.loadtest.experiment import Experiment
 from callboard.loadtest.figures import Report
 from callboard.messages.errors import invalid_argument
@@ -22,6 +22,7 @@ from callboard.messages.json_safe import to_json
 _NO_FLAGS = BenchFlags()
 
 
+@owns_process
 async def bench(
     *, flags: BenchFlags = _NO_FLAGS, html: Path | None = None, json: Json = False
 ) -> int:

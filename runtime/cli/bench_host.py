@@ -16,7 +16,7 @@ import msgspec
 from callboard import CallboardError
 from callboard.api.harness import host_of
 from callboard.cli.apps import load_app
-from callboard.cli.serving import raise_descriptor_limit
+from callboard.cli.serving import owns_process, raise_descriptor_limit
 from callboard.loadtest.hosting import HostSetup, built_in, hosted
 from callboard.loadtest.plan import MAX_SESSIONS
 from callboard.loadtest.processes import EXIT_TIMEOUT, Greeting
@@ -25,6 +25,7 @@ from callboard.loadtest.targets import several_at_once
 DESCRIPTORS = 262_144  # a session takes one for its log, its model's stream and its client
 
 
+@owns_process
 async def _serve(orders: BinaryIO, answers: BinaryIO) -> None:
     try:
         from callboard.server import ServerLimits, start_server
@@ -79,7 +80,7 @@ def _main() -> None:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         try:
-            asyncio.run(_serve(orders, answers))
+            _serve(orders, answers)
         except CallboardError as error:
             _greet(answers, Greeting(error=(error.code, error.message)))
 

@@ -33,6 +33,7 @@ def _given(**flags: object) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
+@serving.owns_process
 async def serve(
     *,
     host: str = "127.0.0.1",

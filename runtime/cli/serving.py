@@ -8,16 +8,16 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 from urllib.parse import quote
 
 from attrs import asdict
 
-from callboard import CallboardError, Event, Harness
+from callboard import CallboardError, Event, Harness, tune_process
 from callboard.api.harness import host_of
 from callboard.cli.listings import how_to_configure
 from callboard.cli.opening import STOP_SIGNALS
@@ -32,10 +32,24 @@ from callboard.storage.server_files import (
     token_in,
 )
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 TOKEN_VARIABLE = "CALLBOARD_TOKEN"
 _ANSWER_TIMEOUT = 3.0
 _EXIT_TIMEOUT = 60.0
 _DESCRIPTORS = 65_536  # each open session and each client takes one
+
+
+def owns_process(command: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, R]:
+    """Make a command tune the process, and run on a loop of its own."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        with asyncio.Runner(loop_factory=tune_process()) as runner:
+            return runner.run(command(*args, **kwargs))
+
+    return run
 
 
 def raise_descriptor_limit(wanted: int) -> None:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from callboard.messages.errors import how_to_install
 
-if not all(map(find_spec, ("litestar", "uvicorn", "websockets", "prometheus_client"))):
+if not all(map(find_spec, ("litestar", "uvicorn", "httptools", "websockets", "prometheus_client"))):
     raise ModuleNotFoundError(f"callboard.server needs an extra. {how_to_install('server')}")
 
 from callboard.server.access import Access, Grant

@@ -4,6 +4,7 @@ from attrs import asdict, frozen
 
 from callboard.messages.errors import invalid_argument
 
+MAX_HEAD_BYTES = 64 * 2**10  # of a request's line and headers
 MAX_VALUES = 10_000  # in one JSON text, which is parsed on the loop
 MAX_CHAT_VALUES = 500_000  # in a chat client's request, which has its whole history
 MAX_THREAD_ID_CHARS = 4_096

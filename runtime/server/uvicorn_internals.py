@@ -12,10 +12,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import httptools
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from callboard.server.limits import MAX_HEAD_BYTES
+
+_INVALID = (
+    f"The request is not valid HTTP/1.1 with one Host, or its head is over {MAX_HEAD_BYTES:,} bytes."
+)
 _WARNINGS = logging.Logger("uvicorn.error", logging.WARNING)
 _WARNINGS.parent = logging.getLogger("uvicorn.error")
 
@@ -46,14 +52,23 @@ class EmbeddedServer(uvicorn.Server):
             task.cancel()
 
 
-class HttpProtocol(H11Protocol):
-    """Adds a deadline for a request's head. uvicorn has none, and an idle socket takes a slot."""
+class HttpProtocol(HttpToolsProtocol):
+    """Adds the guards that uvicorn lacks on httptools.
+
+    - A request's head has a deadline, since an idle socket takes a slot.
+    - The head has a size limit and one Host. Trailers cannot add to it.
+    - A pipelined request is not read: the connection closes after the reply to the one before.
+      uvicorn would queue any number, and tell only the last that the client has gone.
+    - An offer of another protocol, as Java's client makes of h2c, does not lose the body.
+    """
 
     def __init__(self, stall_timeout: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         # A query may hold a token. Config(access_log=False) would mute the host's own uvicorn too.
         self.access_log = False
         self._stall_timeout = stall_timeout
+        self._held = 0  # bytes that have come since the parser last finished a head or gave a body
+        self._is_in_head = self._is_pipelined = False
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -61,8 +76,70 @@ class HttpProtocol(H11Protocol):
         self._expect_request()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        if self._is_pipelined:
+            return
+        self._unset_keepalive_if_required()
+        self._held += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+            if self._held > MAX_HEAD_BYTES:
+                raise httptools.HttpParserError
+        except httptools.HttpParserError:
+            if not self._is_pipelined:
+                self.logger.warning(_INVALID)
+                self.send_400_response(_INVALID)
         self._expect_request()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what must be parsed next."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if not self._should_upgrade():
+                return self._without_upgrade() + data[upgrade.args[0] :]
+            self.handle_websocket_upgrade()
+        return b""
+
+    def _without_upgrade(self) -> bytes:
+        """The head again, for a new parser, since the old one has taken the request as ended."""
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        return b"\r\n".join([*lines, b"", b""])
+
+    # The parser calls these. Whatever they raise stops it with an HttpParserError.
+
+    def on_message_begin(self) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            self._is_pipelined, self.cycle.keep_alive = True, False
+            raise httptools.HttpParserError
+        self._is_in_head = True
+        super().on_message_begin()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._is_in_head:
+            super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._held, self._is_in_head = 0, False
+        size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+        hosts = [name for name, _ in self.headers].count(b"host")
+        lacks_host = not hosts and self.parser.get_http_version() != "1.0"
+        is_tunnel = self.parser.get_method() == b"CONNECT"
+        if size > MAX_HEAD_BYTES or hosts > 1 or lacks_host or is_tunnel:
+            raise httptools.HttpParserError
+        if not self.parser.should_upgrade() or self._should_upgrade():
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._held = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def _expect_request(self) -> None:
         is_idle = self in self.connections and (not self.cycle or self.cycle.response_complete)

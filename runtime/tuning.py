@@ -1,0 +1,56 @@
+"""Settings for a process whose main work is to host sessions. The library applies none by itself.
+
+A full garbage collection visits every object, which stops the loop for a second or so at 10,000
+sessions. Python starts one whenever the heap has grown by a quarter, so most come while sessions
+are being opened, and find nothing. Here, growth counts only if new sessions do not explain it.
+Young objects are collected as usual, and nothing is frozen, so `gc.collect()` still finds all.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable
+
+from callboard.actors.capacity import Capacity
+
+_YOUNG = 5_000, 10  # the thresholds of the first two generations, whose pauses grow with them
+_NEVER = 2**31 - 1
+_GROWTH = 1.5  # times the heap that the last full collection left
+_BLOCKS_PER_SESSION = 1_500  # twice what one takes while it streams to a client
+
+
+def tune_process() -> Callable[[], asyncio.AbstractEventLoop]:
+    """Tune this process's garbage collector for many sessions, as `callboard serve` does.
+
+    Returns a factory of uvloop's event loops, to give as `loop_factory` if you start the loop.
+    uvicorn chooses uvloop by itself. Calling this again changes nothing.
+    """
+    import uvloop
+
+    if not any(isinstance(callback, _FullCollections) for callback in gc.callbacks):
+        gc.callbacks.append(_FullCollections())
+    return uvloop.new_event_loop
+
+
+class _FullCollections:
+    """Allows or forbids the next one. The collector calls this, on whichever thread it runs."""
+
+    def __init__(self) -> None:
+        self._begin_again()
+
+    def __call__(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "stop" and info["generation"] == 2:
+            self._begin_again()
+        elif phase == "stop" and info["generation"] == 1:
+            gc.set_threshold(*_YOUNG, 1 if self._is_due() else _NEVER)
+
+    def _begin_again(self) -> None:
+        self._blocks, self._sessions = sys.getallocatedblocks(), Capacity.loaded_in_process
+        gc.set_threshold(*_YOUNG, _NEVER)
+
+    def _is_due(self) -> bool:
+        opened = max(0, Capacity.loaded_in_process - self._sessions)
+        blocks = sys.getallocatedblocks()  # 0 under PYTHONMALLOC=malloc, and then Python decides
+        return not blocks or blocks > _GROWTH * self._blocks + _BLOCKS_PER_SESSION * opened
