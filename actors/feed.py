@@ -130,6 +130,15 @@ class Feed:
         self.cursor = item.seq or self.cursor
         return item
 
+    async def take(self, most: int) -> list[Event]:
+        """The next event, and about `most` bytes of those that are ready. At the end, none."""
+        if (first := await anext(self, None)) is None:
+            return []
+        batch, rest = [first, *self._begun], self._size - most
+        while self._buffer and self._size > rest:
+            batch += [await anext(self), *self._begun]
+        return batch
+
 
 def _each(run: Event) -> Iterator[Event]:
     session_id, ts, turn_id, kind = run.session_id, run.ts, run.turn_id, run.payload.kind

@@ -13,7 +13,7 @@ from callboard.cli.bench_host import DESCRIPTORS
 from callboard.cli.flags import Json
 from callboard.cli.opening import STOP_SIGNALS
 from callboard.cli.screen import Screen
-from callboard.cli.serving import owns_process, TOKEN_VARIABLE, raise_descriptor_limit
+from callboard.cli.serving import TOKEN_VARIABLE, owns_process, raise_descriptor_limit
 from callboard.loadtest.experiment import Experiment
 from callboard.loadtest.figures import Report
 from callboard.messages.errors import invalid_argument

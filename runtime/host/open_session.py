@@ -50,6 +50,14 @@ class Opener(Protocol):
     async def parent_of(self, config: SessionConfig) -> OpenSession: ...
 
 
+def checked_cursor(after: int | None, last: int) -> int:
+    """The `seq` after which a subscription starts, in a log that ends at `last`."""
+    checked_count("after", after)
+    if after is not None and after > last:
+        raise invalid_argument(f"after={after} is past the last event, {last}.")
+    return last if after is None else after
+
+
 class OpenSession:
     def __init__(self, opened: Opened, opener: Opener) -> None:
         config = opened.config
@@ -192,14 +200,11 @@ class OpenSession:
         self, after: int | None, *, statuses: bool = True
     ) -> AsyncIterator[tuple[AsyncIterator[Event], int]]:
         """Gives the events, and the `seq` after which they start."""
-        checked_count("after", after)
         feed = Feed(self.limits.subscriber_buffer_bytes, statuses=statuses)
         try:
             feed.cursor = start = await self.address.ask(Subscribe, feed)
-            if after is None or after == start:
+            if (after := checked_cursor(after, start)) == start:
                 yield feed, start
-            elif after > start:
-                raise invalid_argument(f"after={after} is past the last event, {start}.")
             else:
                 async with aclosing(self._replay(after, start, feed)) as replay:
                     yield replay, after

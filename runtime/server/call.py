@@ -26,6 +26,7 @@ from callboard.server import tenants
 from callboard.server.access import Access, Grant, decide
 from callboard.server.limits import MAX_PATH_CHARS
 from callboard.server.parts import Parts
+from callboard.server.streams import Events
 from callboard.settings.models import members
 
 
@@ -132,10 +133,14 @@ class Admitted:
             return evolve(event, payload=evolve(event.payload, restored=()))
         return tenants.without_instructions(event) if self.is_tenant else event
 
+    def encoded(self, event: Event) -> bytes:
+        return self.caller.services.events.encode(self.visible(event))
+
     def as_sent(self, event: Event) -> Event:
         """The event as the client would get it, since the host's `events` service may redact."""
-        sent = self.services.events.encode(self.visible(event))
-        return codec.event_of(event.session_id, from_json(sent)) or _nothing(event)
+        if getattr(self.services.events.encode, "__func__", None) is Events.encode:
+            return self.visible(event)
+        return codec.event_of(event.session_id, from_json(self.encoded(event))) or _nothing(event)
 
     async def may_see(self, session_id: str) -> bool:
         return self.grant.covers(await _metadata_of(self.host, session_id))

@@ -6,6 +6,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from attrs import asdict, evolve
 
 from callboard.actors.ports import IndexedStore, Listing, Page, UsageQuery
@@ -90,7 +91,7 @@ async def _for_session(call: Admitted, request: Any) -> object:
         case requests.ReadEvents(after=after):
             limit = _page(request.limit)
             page = Page(session_id=session_id, after=after, limit=limit, max_bytes=MAX_PAGE_BYTES)
-            return services.events.raw(map(call.visible, await call.host.read(page)))
+            return [msgspec.Raw(call.encoded(event)) for event in await call.host.read(page)]
         case requests.ResumeSession(continue_turn=continue_turn, agent=agent):
             await call.require_change_of_agent(agent)
             session = await call.session(continue_turn=continue_turn, agent=agent)

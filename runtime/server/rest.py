@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
@@ -118,17 +119,19 @@ def _cursor(params: requests.ReadEvents, last_event_id: str | None) -> int | Non
 async def _stream(
     call: Admitted, subscribing: Subscribing, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    async def write(data: bytes, *, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+    def write(data: bytes, *, more: bool = True) -> Awaitable[None]:
+        return send({"type": "http.response.body", "body": data, "more_body": more})
 
-    async def send_event(event: Event) -> None:
-        data = services.events.encode(call.visible(event))
+    def frame(event: Event) -> bytes:
+        data = call.encoded(event)
         if subscription.cursor is None:
-            await write(b'data: {"session_id":"%b",%b\n\n' % (event.session_id.encode(), data[1:]))
-        elif event.seq:  # only a logged event may move a client's cursor
-            await write(b"id: %d\ndata: %b\n\n" % (event.seq, data))
-        else:
-            await write(b"data: %b\n\n" % data)
+            return b'data: {"session_id":"%b",%b\n\n' % (event.session_id.encode(), data[1:])
+        if event.seq:  # only a logged event may move a client's cursor
+            return b"id: %d\ndata: %b\n\n" % (event.seq, data)
+        return b"data: %b\n\n" % data
+
+    def send_events(batch: Sequence[Event]) -> Awaitable[None]:
+        return write(b"".join(map(frame, batch)))
 
     services = call.services
     with services.connections.hold():
@@ -139,7 +142,7 @@ async def _stream(
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             beat = partial(write, b": heartbeat\n\n")
             await beat()  # some proxies hold the headers back until there is a body
-            relay = asyncio.create_task(subscription.relay(send_event))
+            relay = asyncio.create_task(subscription.relay(send_events))
             await first_of(relay, hung_up(receive), services.connections.keep_alive(beat))
             if not relay.cancelled():  # the heartbeats have stopped, so none can follow the end
                 end = b"event: end\ndata: %b\n\n" % msgspec.json.encode(relay.result())

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 
-import msgspec
 from attrs import asdict, define
 
-from callboard.actors.ports import events_of
+from callboard.actors.feed import Feed
+from callboard.actors.ports import events_of, next_page
 from callboard.api.harness import Harness, host_of
 from callboard.host.descriptors import descriptor_limit
-from callboard.host.open_session import OpenSession
+from callboard.host.open_session import OpenSession, checked_cursor
 from callboard.messages import codec, http
 from callboard.messages.errors import CallboardError, harness_closed, session_closed
 from callboard.messages.events import Event
@@ -27,7 +27,11 @@ from callboard.server.limits import ServerLimits
 from callboard.view import View
 from callboard.view.fold import begins_afresh
 
+SendEvents = Callable[[Sequence[Event]], Awaitable[None]]
+
 _BURST = 64  # events sent before other tasks get a turn
+_BATCH_BYTES = 16 * 2**10  # of live events in one write
+_RECENT_BYTES = 2**20  # of encodings that are kept for a session's other clients
 _LOOK_BACK = 256  # events that are read at first, to find where a turn began
 
 
@@ -69,35 +73,68 @@ class Connections:
 
 
 class Events:
-    """Events in their wire form, which is the log's."""
+    """Events in their wire form, which is the log's. Each is encoded once for all its clients.
+
+    Redaction is never shared: a tenant's copy of an event is another object, and a service that
+    replaces this one is asked for each client.
+    """
+
+    _recent: dict[int, tuple[Event, bytes]] | None = None  # by id, which a held event keeps
+    _size = 0
 
     def encode(self, event: Event) -> bytes:
-        return codec.encode(event)[:-1]
-
-    def raw(self, events: Iterable[Event]) -> list[msgspec.Raw]:
-        return [msgspec.Raw(self.encode(event)) for event in events]
+        if self._recent and (known := self._recent.get(id(event))):
+            return known[1]
+        if not self._recent or len(self._recent) >= 2 * _BURST or self._size > _RECENT_BYTES:
+            self._recent, self._size = {}, 0
+        data = codec.encode(event)[:-1]
+        self._recent[id(event)] = event, data
+        self._size += len(data)
+        return data
 
 
 @define
 class Subscription:
-    events: AsyncIterator[Event]
+    """The events in `first`, and then those of the feed."""
+
+    first: AsyncIterator[Sequence[Event]] | None
+    feed: Feed
     cursor: int | None  # None if it spans sessions
     ended: Callable[[], CallboardError]  # why its feed ran out
+    _taken: int = 0  # since other tasks had a turn
 
-    async def relay(self, send: Callable[[Event], Awaitable[None]]) -> http.StreamEnd:
-        sent = 0
+    async def take(self) -> Sequence[Event]:
+        """Wait for an event, and return it with others that are ready. At the end, it raises."""
+        if self._taken >= _BURST:
+            self._taken = 0
+            await asyncio.sleep(0)
+        if not (self.first and (batch := await anext(self.first, None))):
+            self.first, batch = None, await self.feed.take(_BATCH_BYTES)
+        if not batch:
+            raise self.ended()
+        self._taken += len(batch)
+        return batch
+
+    async def relay(self, send: SendEvents) -> http.StreamEnd:
         try:
-            async for event in self.events:
+            while True:
+                await send(batch := await self.take())
+                self._move_past(batch)
+        except CallboardError as why:
+            return http.StreamEnd(**asdict(envelope.failure(why)), cursor=self.cursor)
+
+    async def relay_each(self, send: Callable[[Event], Awaitable[None]]) -> http.StreamEnd:
+        async def send_batch(batch: Sequence[Event]) -> None:
+            for event in batch:
                 await send(event)
-                if self.cursor is not None:
-                    self.cursor = event.seq or self.cursor
-                sent += 1
-                if sent % _BURST == 0:
-                    await asyncio.sleep(0)
-            why = self.ended()
-        except CallboardError as error:
-            why = error
-        return http.StreamEnd(**asdict(envelope.failure(why)), cursor=self.cursor)
+                self._move_past([event])  # now, since the next may fail
+
+        return await self.relay(send_batch)
+
+    def _move_past(self, sent: Sequence[Event]) -> None:
+        if self.cursor is not None:
+            for event in sent:
+                self.cursor = event.seq or self.cursor
 
 
 class SessionStreams:
@@ -114,10 +151,19 @@ class SessionStreams:
         def ended() -> CallboardError:
             return harness_closed() if self._host.is_closed else session_closed(session.id)
 
-        async with session.subscribe(after) as (events, cursor):
+        async def logged() -> AsyncGenerator[Sequence[Event]]:
+            seq, store = cursor, self._host.store
+            while seq < last and (page := await store.read(next_page(session.id, seq, last))):
+                seq = page[-1].seq or last
+                for batch in _batches(page):
+                    yield batch
+
+        async with session.subscribe(None) as (feed, last), aclosing(logged()) as first:
+            assert isinstance(feed, Feed)
+            cursor = checked_cursor(after, last)
             self.counts[session.id] += 1
             try:
-                yield Subscription(events, cursor, ended)
+                yield Subscription(first, feed, cursor, ended)
             finally:
                 self.counts[session.id] -= 1
                 if not self.counts[session.id]:
@@ -151,17 +197,21 @@ class Broadcaster:
     ) -> AsyncIterator[Subscription]:
         """A watch of `status.update` begins with that of each open session."""
 
-        async def events() -> AsyncIterator[Event]:
-            for event in now:
-                yield event
-            async for event in live:
-                yield event
+        async def statuses() -> AsyncGenerator[Sequence[Event]]:
+            for batch in _batches(now):
+                yield batch
 
-        async with self._harness.subscribe(types=types, metadata=metadata) as live:
+        async with self._harness.subscribe(types=types, metadata=metadata) as feed:
+            assert isinstance(feed, Feed)
             now = (
                 await host_of(self._harness).statuses(metadata) if "status.update" in types else []
             )
-            yield Subscription(events(), None, harness_closed)
+            async with aclosing(statuses()) as first:
+                yield Subscription(first, feed, None, harness_closed)
+
+
+def _batches(events: Sequence[Event]) -> Iterator[Sequence[Event]]:
+    return (events[start : start + _BURST] for start in range(0, len(events), _BURST))
 
 
 async def first_of(*works: Awaitable[object]) -> None:

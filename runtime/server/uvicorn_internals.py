@@ -19,9 +19,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from callboard.server.limits import MAX_HEAD_BYTES
 
-_INVALID = (
-    f"The request is not valid HTTP/1.1 with one Host, or its head is over {MAX_HEAD_BYTES:,} bytes."
-)
+_INVALID = f"The request is not valid HTTP, or its head is over {MAX_HEAD_BYTES:,} bytes."
 _WARNINGS = logging.Logger("uvicorn.error", logging.WARNING)
 _WARNINGS.parent = logging.getLogger("uvicorn.error")
 

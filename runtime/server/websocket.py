@@ -193,7 +193,7 @@ class _Connection:
                         return
                     await self._ack(frame, http.Subscribed(cursor=subscription.cursor))
                     begun.set()
-                    end = await subscription.relay(send)
+                    end = await subscription.relay_each(send)
                 await self._say(type="end", session_id=about, **asdict(end))
             finally:
                 begun.set()
@@ -248,7 +248,7 @@ class _Connection:
             await self._say(type="items", session_id=event.session_id, seq=event.seq, items=items)
 
     async def _send_event(self, call: Admitted, kind: str, event: Event) -> None:
-        data = self._services.events.encode(call.visible(event)).decode()
+        data = call.encoded(event).decode()
         await self._write(f'{{"type":"{kind}","session_id":"{event.session_id}","event":{data}}}')
 
     async def _ack(self, frame: dict[str, Any], data: object) -> None:

@@ -6,6 +6,7 @@ A run ends with its last turn, or as soon as that turn can do no more without th
 from __future__ import annotations
 
 from base64 import b64encode
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
@@ -92,11 +93,12 @@ class Follower:
     async def run(self, subscription: Subscription, flush: Callable[[], Awaitable[None]]) -> None:
         """Return once the Writer has its Ending."""
         self._writer.start(self._exchanges)
+        ready: deque[Event] = deque()
         while not await self._has_ended():
-            await flush()
-            if (event := await anext(subscription.events, None)) is None:
-                raise subscription.ended()
-            await self._take(event)
+            if not ready:
+                await flush()
+                ready.extend(await subscription.take())
+            await self._take(ready.popleft())
         self._writer.end(self._ending())
 
     async def _take(self, event: Event) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -38,7 +37,6 @@ from callboard.server.streams import first_of
 SESSION_HEADER, _VERSION_HEADER = "callboard-session", "x-vercel-ai-ui-message-stream"
 EXPOSED_HEADERS = (SESSION_HEADER, _VERSION_HEADER)
 _HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
-_BURST = 64  # events taken before other tasks get a turn
 
 
 class Run(Writer, Protocol):
@@ -164,8 +162,6 @@ class FrontEndGateway:
         async def flush() -> None:
             if run.out:
                 await write(_drained(run))
-            if next(count) % _BURST == 0:
-                await asyncio.sleep(0)
 
         async def relay() -> bool:
             try:
@@ -175,7 +171,7 @@ class FrontEndGateway:
                 return False
             return True
 
-        services, session, count = thread.reader.services, thread.session, itertools.count(1)
+        services, session = thread.reader.services, thread.session
         follower = Follower(thread, exchanges, run)
         named = {**_HEADERS, **protocol.headers, SESSION_HEADER: session.id}
         headers = [(name.encode(), value.encode()) for name, value in named.items()]
