@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from callboard.actors.capacity import Capacity
 
-_YOUNG = 5_000, 10  # the thresholds of the first two generations, whose pauses grow with them
+_YOUNG = 2_000, 10  # the thresholds of the first two generations, whose pauses grow with them
 _NEVER = 2**31 - 1
 _GROWTH = 1.5  # times the heap that the last full collection left
 _BLOCKS_PER_SESSION = 1_500  # twice what one takes while it streams to a client

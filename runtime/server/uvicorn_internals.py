@@ -97,6 +97,7 @@ class HttpProtocol(HttpToolsProtocol):
             if not self._should_upgrade():
                 return self._without_upgrade() + data[upgrade.args[0] :]
             self.handle_websocket_upgrade()
+            del self.parser  # or the two would wait for the garbage collector
         return b""
 
     def _without_upgrade(self) -> bytes:
