@@ -69,6 +69,12 @@ def no_actor_crashes(caplog, request):
 
 
 @pytest.fixture
+def untuned(monkeypatch):
+    """For a command that is run in this process, which it does not own."""
+    monkeypatch.setattr("callboard.cli.serving.tune_process", lambda: asyncio.new_event_loop)
+
+
+@pytest.fixture
 def crashes():
     """Lets a test crash an actor on purpose."""
 

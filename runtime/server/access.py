@@ -49,6 +49,8 @@ class Grant:
 
 Authorize = Callable[[Access], Awaitable[Grant | bool | None]]
 
+_EVERYTHING = Grant()
+
 
 class TokenAuth:
     """Whoever has the token may do everything."""
@@ -66,7 +68,7 @@ class TokenAuth:
 
 async def decide(authorize: Authorize, access: Access) -> Grant:
     answer = await authorize(access)
-    grant = Grant() if answer is True else answer
+    grant = _EVERYTHING if answer is True else answer
     if isinstance(grant, Grant) and not (access.action == "admin" and grant.metadata):
         return grant
     raise CallboardError("auth.forbidden", f"You are not allowed the action {access.action!r}.")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import base64
 import ipaddress
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 from attrs import frozen
-from litestar.types import ASGIApp, Message, Receive
+from litestar.types import ASGIApp, Message, Receive, Send
 
 from callboard.messages import http
 from callboard.messages.errors import CallboardError
@@ -53,19 +53,19 @@ class Gate:
     hosts: Hosts | None
     origins: Collection[str]
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+    async def __call__(self, scope: Any, receive: Any, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         status, began = 0, time.perf_counter()
 
-        async def send_noting(message: Message) -> None:
+        def send_noting(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], *_HEADERS]
             elif message["type"] == "websocket.accept":
                 status = 101
-            await send(message)
+            return send(message)
 
         self.services.monitor.start()
         headers = _headers(scope)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from contextlib import suppress
 from contextvars import Context
@@ -115,9 +116,8 @@ class Monitor:
                 self._tokens.labels(kind).inc(max(0, getattr(usage, f"{kind}_tokens")))
 
     async def _probe(self) -> None:
-        loop = asyncio.get_running_loop()
         while True:
-            due = loop.time() + 1 / _PROBES
+            due = time.monotonic() + 1 / _PROBES  # uvloop's own clock has whole milliseconds
             await asyncio.sleep(1 / _PROBES)
-            self._lags.append(max(0, loop.time() - due))
+            self._lags.append(max(0, time.monotonic() - due))
             self._lag.observe(self._lags[-1])

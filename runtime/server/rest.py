@@ -43,10 +43,11 @@ class RestGateway:
                     return partial(_stream, call, subscribing)
                 case requests.Watch():
                     return partial(_stream, call, watching(call, request))
-        body, then = envelope.success(await carry_out(call, request)), None
+        body = envelope.success(await carry_out(call, request))
         if kind is requests.ShutDown and services.shutdown:
             then = BackgroundTask(_shut_down, caller)
-        return ASGIResponse(body=body, media_type="application/json", background=then)
+            return ASGIResponse(body=body, media_type="application/json", background=then)
+        return partial(_reply, body)
 
     async def _admit(
         self, caller: Caller, kind: Kind, received: AnyRequest
@@ -114,6 +115,13 @@ def _cursor(params: requests.ReadEvents, last_event_id: str | None) -> int | Non
         return int(last_event_id)
     except ValueError:
         raise invalid_argument("Last-Event-ID must be the seq of an event.") from None
+
+
+async def _reply(body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    """As an ASGIResponse does, in a fraction of the time."""
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body, "more_body": False})
 
 
 async def _stream(

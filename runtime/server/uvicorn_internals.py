@@ -174,8 +174,10 @@ async def _run_app(
     """uvicorn learns of a failed write a loop step later. Until then, asyncio warns of each."""
 
     async def yield_then_send(message: Any) -> None:
-        if transport.is_closing():
-            await asyncio.sleep(0)
+        await asyncio.sleep(0)
         await send(message)
 
-    await app(scope, receive, yield_then_send)
+    def send_with_care(message: Any) -> Any:
+        return yield_then_send(message) if transport.is_closing() else send(message)
+
+    await app(scope, receive, send_with_care)

@@ -15,7 +15,7 @@ MOST = Limits().max_prompt_chars
 
 
 @pytest.fixture
-def refused(capsys, monkeypatch, home, work):
+def refused(capsys, monkeypatch, home, work, untuned):
     """Returns the exit code and all that was printed. Nothing may be left on the disk."""
     monkeypatch.chdir(work)
     monkeypatch.setenv("COLUMNS", "500")

@@ -90,7 +90,7 @@ async def test_ctrl_c_on_a_terminal_gives_a_report_and_leaves_no_process():
         ("--html missing/load.html", "--html must name a file"),
     ],
 )
-def test_a_bad_flag_is_named(flags, cause, capsys, monkeypatch, work):
+def test_a_bad_flag_is_named(flags, cause, capsys, monkeypatch, work, untuned):
     monkeypatch.chdir(work)
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *flags.split()])
