@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, EventType, Payload, TextDelta, ThinkingDelta
@@ -22,6 +22,7 @@ class Deltas(Payload):
     kind: type[TextDelta | ThinkingDelta]
     pieces: Sequence[str]
     text: str
+    events: list[Event] = field(factory=list, eq=False, repr=False)  # which all readers share
 
     @property
     def type(self) -> EventType:  # type: ignore[override]
@@ -142,10 +143,12 @@ class Feed:
 
 def _each(run: Event) -> Iterator[Event]:
     session_id, ts, turn_id, kind = run.session_id, run.ts, run.turn_id, run.payload.kind
-    for text in run.payload.pieces:
-        yield Event(
-            session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text)
-        )
+    if not (events := run.payload.events):
+        events += [
+            Event(session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text))
+            for text in run.payload.pieces
+        ]
+    return iter(events)
 
 
 def tell_watchers(
