@@ -44,12 +44,14 @@ def _decoder(event_type: str) -> Callable[[msgspec.Raw], Payload]:
 
 
 def encode(event: Event) -> bytes:
+    payload = event.payload
     record = {
         "seq": event.seq,
         "ts": event.ts,
         "turn_id": event.turn_id,
-        "type": event.type,
-        "payload": _converter.unstructure(event.payload),  # msgspec alone would sort its fields
+        "type": payload.type,
+        # msgspec alone is quicker, but it sorts the fields, and people read the log.
+        "payload": _converter.unstructure(payload) if payload.durable else payload,
     }
     return to_json(record) + b"\n"
 

@@ -18,7 +18,7 @@ from callboard.host.port import HostPort
 from callboard.messages import codec
 from callboard.messages.checks import StrPath
 from callboard.messages.errors import CallboardError, invalid_argument, not_found
-from callboard.messages.events import Event, SessionAgent, TaskCompleted
+from callboard.messages.events import Event, SessionAgent, TaskCompleted, TextDelta
 from callboard.messages.json_safe import JsonObject, from_json
 from callboard.messages.requests import Action, Restrict
 from callboard.providers.local import embedded
@@ -129,6 +129,8 @@ class Admitted:
         return bool(self.grant.metadata)
 
     def visible(self, event: Event) -> Event:
+        if type(event.payload) is TextDelta:  # which most are
+            return event
         if event.type == "session.rewound":  # its copies of old messages would escape redaction
             return evolve(event, payload=evolve(event.payload, restored=()))
         return tenants.without_instructions(event) if self.is_tenant else event
