@@ -63,3 +63,15 @@ async def test_only_sessions_that_are_loaded_excuse_a_larger_heap(host):
     await sessions[0].close()
     await second.close()
     assert Capacity.loaded_in_process == before + 1
+
+
+@pytest.mark.slow
+def test_serve_tunes_its_process_before_it_loads_an_app(work):
+    (work / "app.py").write_text(
+        "import asyncio, gc, os\n"
+        "loop, tuner = asyncio.get_running_loop(), gc.callbacks[0]\n"
+        "print(type(loop).__module__, type(tuner).__module__, flush=True)\n"
+        "os._exit(0)\n"
+    )
+    command = [sys.executable, "-m", "callboard.cli", "serve", "--app", "app:harness"]
+    assert subprocess.check_output(command, cwd=work) == b"uvloop callboard.tuning\n"
