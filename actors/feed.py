@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 from callboard.messages.errors import CallboardError
 from callboard.messages.events import Event, EventType, Payload, TextDelta, ThinkingDelta
@@ -22,6 +22,7 @@ class Deltas(Payload):
     kind: type[TextDelta | ThinkingDelta]
     pieces: Sequence[str]
     text: str
+    events: list[Event] = field(factory=list, eq=False, repr=False)  # which all readers share
 
     @property
     def type(self) -> EventType:  # type: ignore[override]
@@ -131,13 +132,24 @@ class Feed:
         self.cursor = item.seq or self.cursor
         return item
 
+    async def take(self, most: int) -> list[Event]:
+        """The next event, and about `most` bytes of those that are ready. At the end, none."""
+        if (first := await anext(self, None)) is None:
+            return []
+        batch, rest = [first, *self._begun], self._size - most
+        while self._buffer and self._size > rest:
+            batch += [await anext(self), *self._begun]
+        return batch
+
 
 def _each(run: Event) -> Iterator[Event]:
     session_id, ts, turn_id, kind = run.session_id, run.ts, run.turn_id, run.payload.kind
-    for text in run.payload.pieces:
-        yield Event(
-            session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text)
-        )
+    if not (events := run.payload.events):
+        events += [
+            Event(session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text))
+            for text in run.payload.pieces
+        ]
+    return iter(events)
 
 
 def tell_watchers(
