@@ -144,7 +144,8 @@ class Feed:
 
 def _each(run: Event) -> Iterator[Event]:
     session_id, ts, turn_id, kind = run.session_id, run.ts, run.turn_id, run.payload.kind
-    if not (events := run.payload.events):
+    events: list[Event] = run.payload.events
+    if not events:
         events += [
             Event(session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text))
             for text in run.payload.pieces
