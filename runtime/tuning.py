@@ -18,7 +18,7 @@ from callboard.actors.capacity import Capacity
 _YOUNG = 2_000, 10  # the thresholds of the first two generations, whose pauses grow with them
 _NEVER = 2**31 - 1
 _GROWTH = 1.5  # times the heap that the last full collection left
-_BLOCKS_PER_SESSION = 1_200  # of memory: a little more than one takes while it streams to a client
+_BLOCKS_PER_SESSION = 1_200  # of memory: twice what one takes while it streams, for its clients
 
 
 def tune_process() -> Callable[[], asyncio.AbstractEventLoop]:
