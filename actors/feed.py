@@ -59,6 +59,7 @@ class Feed:
         self._capacity = capacity
         self._types = types
         self._statuses = statuses and (types is None or "status.update" in types)
+        self.wants_deltas = types is None or "text.delta" in types or "thinking.delta" in types
         self._buffer: deque[Weighed] = deque()
         self._begun: Iterator[Event] = iter(())  # the rest of some Deltas
         self._size = 0
@@ -101,7 +102,8 @@ class Feed:
     def end(self, error: CallboardError | None = None) -> None:
         """Take no more events. The consumer still gets those that are buffered."""
         if self.is_open:
-            self.is_open, self._error = False, error
+            self.is_open = self.wants_deltas = False
+            self._error = error
             self._wake()
 
     def _wake(self) -> None:

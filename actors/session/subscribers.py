@@ -142,7 +142,8 @@ class Subscribers:
     def publish_delta(self, delta: Weighed) -> None:
         """As `publish`, for more of the block that is open."""
         for feed in self._feeds + self._watchers:
-            feed.push((delta,), self._dispatcher.rounds)
+            if feed.wants_deltas:
+                feed.push((delta,), self._dispatcher.rounds)
         self._block.append(delta[0].payload.text)
 
     def ending_to_fetch(self, prompt_id: str, state: SessionState) -> Page | None:
