@@ -48,12 +48,10 @@ def run_git(
     stdin: bytes = b"",
     timeout: float = 60.0,
     ok: Container[int] = (0,),
-    own_config: bool = False,
 ) -> bytes:
     """Run git in `folder` and return its output. This blocks.
 
-    `ok` holds the exit codes that are no failure. `own_config` says that we wrote the repository's
-    config: then the user's is not read, and a process is saved. Give `diff` the options
+    `ok` holds the exit codes that are no failure. Give `diff` the options
     `--no-ext-diff --no-textconv`, or it fails where the config names such a program.
 
     Raises `git.unavailable` without git, and `git.failed` if it fails or takes too long.
@@ -89,9 +87,6 @@ def run_git(
             why = said or f"exit code {done.returncode}"
         raise CallboardError("git.failed", f"git {arguments[0]} failed in {folder}: {why}")
 
-    if own_config:
-        variables |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-    else:
-        named = run(["config", "-z", "--name-only", "--get-regexp", _DRIVERS], b"", (0, 1))
-        settings |= dict.fromkeys(os.fsdecode(named).split("\0")[:-1], "")
+    named = run(["config", "-z", "--name-only", "--get-regexp", _DRIVERS], b"", (0, 1))
+    settings |= dict.fromkeys(os.fsdecode(named).split("\0")[:-1], "")
     return run(arguments, stdin, ok)
