@@ -17,7 +17,6 @@ class Call:
     request: events.ToolRequested
     screened: events.ToolScreened | None = None
     shown: JsonObject | None = None  # the input in its approval, which it must keep
-    is_approved: bool = False
     is_running: bool = False
     is_idempotent: bool = False
     is_kept: bool = False  # the log has all that a later load needs to go on with it
@@ -65,7 +64,7 @@ class Call:
             case events.ApprovalRequested() if payload.tool_use_id == self.id:
                 self.shown = plain(payload.input)
             case events.ApprovalResolved():
-                self.is_approved = self.is_kept = payload.approved
+                self.is_kept = payload.approved
             case events.ToolDeferred() if payload.tool_use_id == self.id:
                 self.runs += 1
             case events.ToolSubmitted():
