@@ -29,9 +29,8 @@ PAGE = 256  # sessions from one poll
 AT_ONCE, SHORTEST_WAKE = 32, 0.1  # so at most 320 wakes a second
 FIRST_RETRY, LAST_RETRY = 1.0, 300.0  # seconds between tries of a load that fails
 SKIP = 600.0  # and for which a session that is not for this host is left, unless it changes
-LONGEST_TIMER = (
-    600.0  # the loop's clock stops while the machine sleeps, and the time of day does not
-)
+# The loop's clock stops while the machine sleeps, and the time of day does not.
+LONGEST_TIMER = 600.0
 _PASSING = (
     "session.locked",
     "session.moved",

@@ -48,9 +48,8 @@ class Performer:
 
     def carry_out(self, reply: Reply[Any], request: object, local: own.Local) -> None:
         if self._settings.refusal and self._state.settings.parked and isinstance(request, _ASKING):
-            self._record(
-                [self._state.parking(False)]
-            )  # a host that can run it does this when it loads it
+            # A host that can run it does this when it loads it.
+            self._record([self._state.parking(False)])
         match request:
             case requests.QueuePrompt():
                 self._prompts.accept(reply, request, local)

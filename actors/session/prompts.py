@@ -63,9 +63,8 @@ class Prompts:
         span = self._state.span(prompt_id)
         assert span
         if original and self._settings.refusal and not span.ended:
-            self._record(
-                [self._state.parking(False)]
-            )  # a close between owners is only in the index, until the next write
+            # A close between owners is only in the index, until the next write.
+            self._record([self._state.parking(False)])
         stuck = ErrorInfo.of(self._stuck) if self._stuck and not span.ended else None
         self._answer(
             reply,

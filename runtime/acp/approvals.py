@@ -64,13 +64,10 @@ class EditorApprovals:
             if choice is None:
                 await self._cancel_turn()
             else:
-                key, always = (
-                    request.tool_use_id,
-                    choice == _ALWAYS and bool(request.suggested_rules),
-                )
+                always = choice == _ALWAYS and bool(request.suggested_rules)
                 approved = always or choice == _ALLOW.option_id
                 await self._session.resolve_approval(
-                    key, approved, feedback=feedback, always=always
+                    request.tool_use_id, approved, feedback=feedback, always=always
                 )
 
     async def _decide(self, request: PendingApproval) -> str | None:

@@ -49,10 +49,8 @@ async def _serve(orders: BinaryIO, answers: BinaryIO) -> None:
             limits=ServerLimits(max_connections=4 * MAX_SESSIONS),
         )
         async with server:
-            port, agents = (
-                int(server.address.rpartition(":")[2]),
-                [*host_of(harness).agents.by_name],
-            )
+            port = int(server.address.rpartition(":")[2])
+            agents = [*host_of(harness).agents.by_name]
             _greet(answers, Greeting(port=port, agents=agents))
             ended = asyncio.Event()  # and not a thread, which the app's tools may need
             asyncio.get_running_loop().add_reader(orders, ended.set)

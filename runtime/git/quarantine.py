@@ -85,9 +85,8 @@ class Quarantine(Checkout):
         """Bring the sandbox's commits to the branch, and those made outside to the sandbox."""
         with plain_errors(), locked(self.notes):
             self.require_sound()
-            for name, folder in odd_files(
-                self.git_dir
-            ):  # the user's git would write through a link
+            # The user's git would write through a link.
+            for name, folder in odd_files(self.git_dir):
                 os.unlink(name, dir_fd=folder)
             inside = self._inside()  # first, so that all of its objects are among those taken
             self._take_objects()

@@ -91,13 +91,9 @@ class Deletion:
             if may_delete is None:  # a client may not learn of sessions that are not known as its
                 failures |= {each: _unreadable(each) for each in await self._store.unreadable()}
         if failures:
-            first, counts = (
-                next(iter(failures.values())),
-                f"Deleted {len(self.deleted):,}, but not {len(failures):,}",
-            )
-            raise CallboardError(
-                first.code, f"{counts}. {first.message}", retryable=first.retryable
-            )
+            first = next(iter(failures.values()))
+            text = f"Deleted {len(self.deleted):,}, but not {len(failures):,}. {first.message}"
+            raise CallboardError(first.code, text, retryable=first.retryable)
 
     async def _matches(self, session_id: str, metadata: JsonObject, cutoff: float | None) -> bool:
         """By its log as it is now: since the listing, it may have been used, or its id reused."""

@@ -40,9 +40,8 @@ async def create(config: SessionConfig, metadata: JsonObject, history: History |
         return await worktrees.create_in_one(config, lambda own: create(own, metadata, history))
     host, stored = config.host, StoredSession(config, Purpose.USE)
     config = await _first_settings(stored.config, metadata)
-    await host.mcp.wanted(
-        config.settings.mcp_servers
-    )  # these three, so that a mistake leaves no log
+    # These three come first, so that a mistake leaves no log.
+    await host.mcp.wanted(config.settings.mcp_servers)
     await config.read_rules(is_new=True)
     guidance = await config.read_guidance()
     created = evolve(

@@ -146,9 +146,8 @@ class Registry:
         narrowed: dict[str, Any] = {"permission": theirs.settings.permission}
         if "tools" not in theirs.settings.lacks:
             narrowed["tools"] = tuple(theirs.settings.tools)
-        if (
-            theirs.refusal and theirs.refusal.code == BLOCKED
-        ):  # this host does not know its settings
+        if theirs.refusal and theirs.refusal.code == BLOCKED:
+            # This host does not know its settings.
             narrowed = {}
         config = await self.config(request.id, unlogged(theirs.overrides))
         self.host.capacity.take_slot()  # so that a refusal comes before the copy

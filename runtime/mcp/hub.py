@@ -201,10 +201,8 @@ class Attachment:
         """Each server's tools. They change in place, as when a server that was down comes up."""
         if not servers:
             return []
-        self._session_id, self._connections = (
-            session_id,
-            self._connections or _Connections(self._hub, session_id),
-        )
+        self._session_id = session_id
+        self._connections = self._connections or _Connections(self._hub, session_id)
         self._hub.loaded[session_id] = self._connections
         ready = await self._connections.ready(servers, work_dir)
         return [_Tools(each, session_id) for each in ready]

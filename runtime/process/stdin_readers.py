@@ -28,9 +28,8 @@ def input_use(leader: int, stdin: os.stat_result) -> InputUse:
     """What the process and its descendants do with `stdin`. It is None where /proc will not say."""
     uses: set[InputUse] = set()
     for count, thread in enumerate(_threads(leader)):
-        with suppress(
-            OSError, ValueError, IndexError, struct.error
-        ):  # it has gone, or is another user's
+        # The thread may have gone, or be another user's.
+        with suppress(OSError, ValueError, IndexError, struct.error):
             state = (thread / "stat").read_bytes().rpartition(b")")[2].split()[0]
             if state in (b"R", b"D") or count >= MAX_THREADS:
                 return None

@@ -30,12 +30,8 @@ from callboard.settings.settings import Logged, Settings, logged_as, narrowest, 
 
 _CHOICES, _GUARDED = logged_as(Logged.CHOICE), logged_as(Logged.GUARD)
 _WHOLLY = ("work_dir", "worktree", "for_tenant", *logged_as(Logged.FIELD), *_CHOICES)
-_FOLLOWED = (
-    "instructions",
-    "tools",
-    "model",
-    "mcp_servers",
-)  # from its agent, unless they are its own
+# A session takes these from its agent, unless they are its own.
+_FOLLOWED = ("instructions", "tools", "model", "mcp_servers")
 _HOOKS = ("supplied_hooks", "hooks")
 _RESTRICTING = ("tools", "mcp_servers", "permission")  # `configure` may narrow an agent with these
 NAMED = {*_WHOLLY, "model", "tools", "api_keys"}  # the log has at least their names

@@ -182,9 +182,8 @@ class HttpModel:
                 encoded.tokens, encoded.chars = tokens, 0
             if reader.paused is None:
                 if reply.stop_reason == "end" and reply.usage.output_tokens == room:
-                    reply = evolve(
-                        reply, stop_reason="length"
-                    )  # llama.cpp's Responses never say so
+                    # llama.cpp's Responses never say so.
+                    reply = evolve(reply, stop_reason="length")
                 return endings.after_pauses(reply, spent)
             paused += reader.paused
             spent += reply.usage

@@ -94,11 +94,8 @@ async def test_a_changed_list_of_tools_reaches_every_session(wire, shop, host, m
     harness = await host(model, mcp_servers={"shop": shop(wire)})
     teacher, other = await harness.create_session(), await harness.create_session()
     await model.use(teacher, "learn")
-    if wire in (
-        "old-stdio",
-        "old-http",
-        "sse",
-    ):  # where the announcement is sure to precede the result
+    # On these, the announcement is sure to precede the result.
+    if wire in ("old-stdio", "old-http", "sse"):
         assert "mcp__shop__learnt" in [spec.name for spec in model.requests[-1].tools]
     while "mcp__shop__learnt" not in (offered := await model.offered(other)):  # noqa: ASYNC110
         await asyncio.sleep(0.05)

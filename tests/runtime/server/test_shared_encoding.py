@@ -35,7 +35,11 @@ async def test_clients_share_an_encoding_but_never_a_redaction(serve, monkeypatc
         session = await api.server.services.harness.create_session(metadata={"tenant": "north"})
         await session.run("Go")
         seen = [await stream.until("text.delta") for stream in (ann, tenant, bob)]
-    assert [events[0]["data"]["payload"]["instructions"] for events in seen] == ["RULES", None, "RULES"]
+    assert [events[0]["data"]["payload"]["instructions"] for events in seen] == [
+        "RULES",
+        None,
+        "RULES",
+    ]
     assert [events[-1]["data"]["payload"]["text"] for events in seen] == ["ann", "tenant", "bob"]
     assert encoded.count("text.delta") == 1
 
