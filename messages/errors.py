@@ -85,6 +85,19 @@ class ErrorInfo:
         return CallboardError(self.code, self.message, retryable=self.retryable)
 
 
+class suppress_codes:
+    """Like `contextlib.suppress`, for a `CallboardError` that has one of these codes."""
+
+    def __init__(self, *codes: str) -> None:
+        self._codes = codes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, CallboardError) and error.code in self._codes
+
+
 def invalid_argument(message: str) -> CallboardError:
     return CallboardError("argument.invalid", message)
 

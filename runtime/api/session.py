@@ -19,7 +19,7 @@ from callboard.interface.receipt import Receipt
 from callboard.interface.session import HostedSession, Images
 from callboard.messages import requests
 from callboard.messages.checks import checked_count, checked_text
-from callboard.messages.errors import CallboardError, invalid_argument
+from callboard.messages.errors import invalid_argument, suppress_codes
 from callboard.messages.events import Event
 from callboard.messages.json_safe import plain
 from callboard.messages.values import Outcome, PromptKind, PromptReceipt
@@ -48,11 +48,8 @@ class Session(HostedSession):
             """`ending` has the outcome even after a close, but gets none from another host."""
             if ending.future.done() and not ending.future.exception():
                 return ending.future.result()
-            try:
+            with suppress_codes("session.closed"):
                 return await self.outcome(accepted.id)
-            except CallboardError as error:
-                if error.code != "session.closed":
-                    raise
             return await asyncio.shield(ending.future)
 
         request = requests.SendPrompt(text=text, mode=mode, prompt_id=prompt_id)

@@ -20,7 +20,7 @@ from callboard.cli.listings import how_to_configure
 from callboard.cli.migrate import STORE_VARIABLE, store_for
 from callboard.cli.rule_flags import for_stored
 from callboard.cli.screen import Screen
-from callboard.messages.errors import how_to_install, invalid_argument
+from callboard.messages.errors import how_to_install, invalid_argument, suppress_codes
 from callboard.messages.events import SessionCreated
 from callboard.messages.values import Permission
 from callboard.process.environment import NON_INTERACTIVE
@@ -291,12 +291,9 @@ async def _start_embedded(harness: Harness, screen: Screen) -> str:
 
 
 async def _exists(harness: Harness, session_id: str) -> bool:
-    try:
+    with suppress_codes("session.not_found"):
         return bool(await harness.read_history(session_id, limit=1))
-    except CallboardError as error:
-        if error.code != "session.not_found":
-            raise
-        return False
+    return False
 
 
 async def _share_environment(harness: Harness) -> None:

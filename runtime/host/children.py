@@ -16,7 +16,7 @@ from callboard.host.config import SessionConfig
 from callboard.host.open_session import OpenSession
 from callboard.host.port import HostPort
 from callboard.messages import requests
-from callboard.messages.errors import CallboardError, already_exists
+from callboard.messages.errors import CallboardError, already_exists, suppress_codes
 from callboard.settings.settings import narrowest
 from callboard.storage.folds import session_state_of, turn_state_of
 
@@ -35,12 +35,9 @@ async def open_child(
     overrides["model"] = overrides["model"] or (await parent.send(requests.GetStatus())).model
     config = evolve(child, overrides=overrides, parent=parent.id, depth=theirs.depth + 1)
     config = evolve(config, parents_steps=theirs.steps)
-    try:
+    with suppress_codes("session.exists", "session.locked"):
         if may_create:
             return await host.create(config, parent.metadata, exist_ok=False)
-    except CallboardError as error:
-        if error.code not in ("session.exists", "session.locked"):
-            raise
     while True:  # a host that has it without its parent soon lets go, unless a user has taken it on
         try:
             if not host.is_closed and (reader := await host.find(session_id)):

@@ -12,7 +12,7 @@ from callboard.host import billing, worktrees
 from callboard.host.host import Host
 from callboard.messages.checks import SESSION_ID
 from callboard.messages.codec import MAX_SEQ
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, suppress_codes
 from callboard.messages.json_safe import JsonObject
 from callboard.storage.file_store import FileStore
 
@@ -105,13 +105,10 @@ class Deletion:
         return True
 
     async def _exists(self, session_id: str) -> bool:
-        try:
+        with suppress_codes("session.not_found"):
             await self._store.read(Page(session_id=session_id, limit=0))
-        except CallboardError as error:
-            if error.code != "session.not_found":
-                raise
-            return False
-        return True
+            return True
+        return False
 
 
 def _unreadable(session_id: str) -> CallboardError:

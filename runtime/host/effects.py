@@ -7,7 +7,7 @@ from attrs import Factory, define
 from callboard.actors.ports import LogStore, events_of
 from callboard.messages import events
 from callboard.messages.codec import MAX_SEQ
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import suppress_codes
 
 
 @define
@@ -38,12 +38,9 @@ class Effects:
 
     async def read_subagents(self, store: LogStore) -> None:
         for child, prompt_id in self.first_prompts.items():
-            try:
+            with suppress_codes("session.not_found"):  # a fork's go with its source
                 self.subagents[child] = await self.of_session(store, child, prompt_id)
                 await self.subagents[child].read_subagents(store)
-            except CallboardError as error:
-                if error.code != "session.not_found":  # a fork's go with its source
-                    raise
 
     def apply(self, payload: events.Payload) -> None:
         match payload:

@@ -26,7 +26,7 @@ from callboard.host.stored import StoredSession
 from callboard.host.unwatched import Unwatched
 from callboard.host.wiring import Wiring
 from callboard.messages import events
-from callboard.messages.errors import CallboardError, locked
+from callboard.messages.errors import CallboardError, locked, suppress_codes
 from callboard.messages.json_safe import JsonObject
 from callboard.settings import logged
 from callboard.settings.folders import existing_folder
@@ -114,16 +114,10 @@ async def create_or_resume(
                 await _keep_missing(config, history)
         return found
 
-    try:
+    with suppress_codes("session.not_found"):
         return await existing()
-    except CallboardError as error:
-        if error.code != "session.not_found":
-            raise
-    try:
+    with suppress_codes("session.exists"):  # another host may be first
         return await create(config, metadata, history)
-    except CallboardError as error:
-        if error.code != "session.exists":  # else another host was first
-            raise
     return await existing()
 
 

@@ -18,7 +18,7 @@ from callboard.git.quarantine import Quarantine
 from callboard.host.config import SessionConfig
 from callboard.host.host import Host
 from callboard.messages import events
-from callboard.messages.errors import CallboardError, already_exists
+from callboard.messages.errors import CallboardError, already_exists, suppress_codes
 from callboard.messages.values import Worktree
 from callboard.process.launchers import confines
 from callboard.settings.folders import existing_folder
@@ -116,10 +116,7 @@ async def _leave_unless_logged(host: Host, worktree: Worktree, session_id: str) 
 
 
 async def _creation(host: Host, session_id: str) -> events.SessionCreated | None:
-    try:
+    with suppress_codes("session.not_found"):
         first = await host.store.read(Page(session_id=session_id, limit=1))
-    except CallboardError as error:
-        if error.code != "session.not_found":
-            raise
-        return None
-    return next((event.payload for event in first if event.type == "session.created"), None)
+        return next((event.payload for event in first if event.type == "session.created"), None)
+    return None

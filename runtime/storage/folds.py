@@ -7,7 +7,7 @@ from callboard.actors.state.fold import Fold
 from callboard.actors.state.session_state import SessionState
 from callboard.actors.state.turn_state import TurnState
 from callboard.messages.codec import MAX_SEQ
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import suppress_codes
 from callboard.storage.bookmarks import KeepsBookmarks
 
 
@@ -31,9 +31,6 @@ async def session_state_of(store: LogStore, session_id: str) -> SessionState:
 
 async def turn_state_of(store: LogStore, session_id: str) -> TurnState:
     """That of a session that has been deleted is empty."""
-    try:
+    with suppress_codes("session.not_found"):
         return (await fold_of(store, session_id)).turn_state
-    except CallboardError as error:
-        if error.code != "session.not_found":
-            raise
     return TurnState()

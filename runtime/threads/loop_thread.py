@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from callboard.messages.errors import CallboardError, harness_closed
+from callboard.messages.errors import CallboardError, harness_closed, suppress_codes
 from callboard.threads.exit_watch import ExitWatch
 
 T = TypeVar("T")
@@ -82,11 +82,8 @@ class LoopThread:
 
     def call_if_running(self, work: Callable[[], Async[object]]) -> None:
         """For closing things: with no loop in this process, there is nothing left to close."""
-        try:
+        with suppress_codes("harness.closed", "harness.not_started", "harness.forked"):
             self.call(work)
-        except CallboardError as error:
-            if error.code not in ("harness.closed", "harness.not_started", "harness.forked"):
-                raise
 
     def stop(self) -> None:
         """Refuse new calls, give those under way some time, and end the thread."""
