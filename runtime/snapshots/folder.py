@@ -40,18 +40,27 @@ def parents(path: str) -> Iterator[str]:
 
 
 @contextmanager
-def opened(top: str, inner: str = "", *, create: bool = False) -> Iterator[int]:
-    """The descriptor of a folder under `top`, which is a real path."""
+def reached(path: str, *, create: bool = False) -> Iterator[int]:
+    """A descriptor for use as `dir_fd`. `path` was real, and a link put in it since is refused."""
     fd = os.open("/", _PASSING_FLAGS)
     try:
-        for name in filter(None, f"{top}/{inner}".split("/")):
+        for name in filter(None, path.split("/")):
             if create and not os.access(name, os.F_OK, dir_fd=fd, follow_symlinks=False):
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=fd)
             above, fd = fd, os.open(name, _PASSING_FLAGS, dir_fd=fd)
             os.close(above)
-        above, fd = fd, os.open(".", FOLDER_FLAGS, dir_fd=fd)
-        os.close(above)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def opened(top: str, inner: str = "", *, create: bool = False) -> Iterator[int]:
+    """The descriptor of a folder under `top`, with which it can be listed, locked or synced."""
+    with reached(f"{top}/{inner}", create=create) as place:
+        fd = os.open(".", FOLDER_FLAGS, dir_fd=place)
+    try:
         yield fd
     finally:
         os.close(fd)

@@ -14,27 +14,11 @@ from itertools import islice
 from pathlib import Path
 
 from callboard.messages.errors import ToolError
+from callboard.snapshots.folder import opened, reached
 from callboard.tools.builtin import near_text
 
 MAX_BYTES = 32 * 2**20
 _MAX_NAMED_LINES = 10
-
-
-@contextmanager
-def _folder_of(path: Path, *, create: bool = False) -> Iterator[int]:
-    """`path` was real when it was checked. A command may have put a link in it since."""
-    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-    fd = os.open("/", flags)
-    try:
-        for name in path.parent.parts[1:]:
-            if create and not os.access(name, os.F_OK, dir_fd=fd):
-                with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=fd)
-            above, fd = fd, os.open(name, flags, dir_fd=fd)
-            os.close(above)
-        yield fd
-    finally:
-        os.close(fd)
 
 
 def _opener(folder: int) -> Callable[[str, int], int]:
@@ -50,7 +34,7 @@ def load(path: Path) -> bytes:
         raise ToolError(f"{path} is not a regular file")
     if status.st_size > MAX_BYTES:
         raise ToolError(f"{path} is larger than {MAX_BYTES // 2**20} MiB; use a shell command")
-    with _folder_of(path) as folder, open(path.name, "rb", opener=_opener(folder)) as file:
+    with reached(str(path.parent)) as folder, open(path.name, "rb", opener=_opener(folder)) as file:
         return file.read() or b""
 
 
@@ -153,20 +137,16 @@ def in_style_of(before: bytes, content: str) -> bytes:
 @contextmanager
 def locked(path: Path, *, create: bool = False) -> Iterator[None]:
     """Exclude other sessions and processes. The lock is on the folder: `save` replaces the file."""
-    with _folder_of(path, create=create) as folder:
-        fd = os.open(".", os.O_RDONLY, dir_fd=folder)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+    with opened(str(path.parent), create=create) as folder:
+        fcntl.flock(folder, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(fd)
 
 
 def save(path: Path, data: bytes) -> None:
     """Replace the file in one step, so that a crash or a full disk leaves the old one whole."""
     _require_fit(path, len(data))
     scratch = f".callboard-{secrets.token_hex(6)}.tmp"
-    with _folder_of(path) as folder:
+    with reached(str(path.parent)) as folder:
         before = os.lstat(path.name, dir_fd=folder) if path.exists() else None
         if before and not os.access(path, os.W_OK):
             raise ToolError(f"{path} is read-only")
