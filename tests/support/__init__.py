@@ -1,9 +1,13 @@
+"""Small values, checks and waits that tests in every folder use."""
+
 import asyncio
 import gc
 import io
 import os
+import shutil
 import threading
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -12,6 +16,7 @@ from PIL import Image
 
 from callboard import CallboardError, Limits
 from callboard.model import AssistantMessage, Text, ToolMessage, UserMessage
+from callboard.sandbox import Bubblewrap
 
 ROOT = Path(__file__).parents[2]
 QUICK = Limits(retry_delay=0.001)
@@ -74,6 +79,10 @@ def prompts(request):
     return [message.text for message in request.messages if isinstance(message, UserMessage)]
 
 
+def offered(request):
+    return request.system, [spec.name for spec in request.tools]
+
+
 def replies(request):
     said = (m for m in request.messages if isinstance(m, AssistantMessage))
     return [block.text for m in said for block in m.blocks if isinstance(block, Text)]
@@ -115,9 +124,9 @@ async def appears(path):
         await asyncio.sleep(0.01)
 
 
-async def all_unloaded(harness):
+async def all_unloaded(harness, but=0):
     """Wait until every session has unloaded, which makes no event."""
-    while (await harness.stats()).open_sessions:  # noqa: ASYNC110
+    while (await harness.stats()).open_sessions > but:  # noqa: ASYNC110
         await asyncio.sleep(0.005)
 
 
@@ -140,3 +149,10 @@ def footprint():
 def missing(what):
     """Skip on a user's machine, but never in CI."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@cache
+def sandbox(**options):
+    if not shutil.which("bwrap"):
+        missing("bubblewrap")
+    return Bubblewrap(**options)

@@ -37,6 +37,10 @@ class Fail:
     code: str | None = None
 
 
+def runs(cmd, **more):
+    return Say(calls=[("exec_command", {"cmd": cmd, **more})])
+
+
 def chunk(finish=None, **delta):
     head = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m"}
     return {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}

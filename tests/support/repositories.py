@@ -1,12 +1,8 @@
 """Temporary git repositories, and a model that runs its prompts in them."""
 
-import shutil
 import subprocess
-from functools import cache
 
-from callboard.sandbox import Bubblewrap
 from callboard.testing import call
-from tests.support import missing
 
 OK = "process exited with code 0"
 COMMIT = "echo $RANDOM$$ > new.txt && git add . && git commit -qm new"
@@ -28,13 +24,6 @@ def start_repository(folder):
 
 def branches(repo):
     return git(repo, "branch", "--format=%(refname:short)").split()
-
-
-@cache
-def sandbox():
-    if not shutil.which("bwrap"):
-        missing("bubblewrap")
-    return Bubblewrap()
 
 
 def obey(request):

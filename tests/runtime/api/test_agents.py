@@ -6,7 +6,7 @@ from callboard import Agent, Budget, Harness, ToolContext, handoff, subagent, to
 from callboard.hooks import Deny, Hook
 from callboard.sandbox import NoSandbox
 from callboard.testing import Reply, ScriptedModel, call
-from tests.support import echo, fails, payloads, results, types, until
+from tests.support import echo, fails, offered, payloads, results, types, until
 
 TO_B = call("handoff_to_b")
 
@@ -14,10 +14,6 @@ TO_B = call("handoff_to_b")
 @tool(needs_approval=True)
 def refund() -> str:
     return "paid"
-
-
-def offered(request):
-    return request.system, [spec.name for spec in request.tools]
 
 
 async def test_a_deploy_reaches_an_old_session_and_its_log_shows_that(host):

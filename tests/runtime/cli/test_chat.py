@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.support import gone, log_of
-from tests.support.model_server import Fail, Raw, Say, chunk
+from tests.support.model_server import Fail, Raw, Say, chunk, runs
 from tests.support.terminal import callboard, on_terminal, without_a_pause
 
 pytestmark = pytest.mark.slow
@@ -36,10 +36,6 @@ def chat(server, work):
             yield terminal
 
     return start
-
-
-def runs(cmd, **more):
-    return Say(calls=[("exec_command", {"cmd": cmd, **more})])
 
 
 def last_said(server):

@@ -9,12 +9,8 @@ from aiohttp.test_utils import TestServer
 from PIL import Image
 
 from tests.support import ROOT, gone, log_of, missing, until
-from tests.support.model_server import Fail, Say
+from tests.support.model_server import Fail, Say, runs
 from tests.support.terminal import COMMAND, callboard, execute, on_terminal, without_a_pause
-
-
-def runs(cmd, **more):
-    return Say(calls=[("exec_command", {"cmd": cmd, **more})])
 
 
 async def test_run_streams_the_answer_and_its_session_can_be_listed_and_shown(server, work):

@@ -11,15 +11,11 @@ from callboard.cli.run import run_task
 from callboard.cli.screen import Screen
 from callboard.testing import ScriptedModel, call
 from tests.support import log_of, until
-from tests.support.model_server import Say
+from tests.support.model_server import Say, runs
 from tests.support.terminal import COMMAND, PIPE, callboard, on_terminal
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TYPED = ("--output-schema", "schema.json")
-
-
-def runs(cmd, **more):
-    return Say(calls=[("exec_command", {"cmd": cmd, **more})])
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from callboard import coding_tools, subagent
 from callboard.cli.opening import latest_session
 from callboard.git.command import run_git
 from callboard.testing import ScriptedModel
-from tests.support import fails
+from tests.support import fails, sandbox
 from tests.support.model_server import Say
 from tests.support.repositories import (
     COMMIT,
@@ -21,7 +21,6 @@ from tests.support.repositories import (
     branches,
     git,
     obey,
-    sandbox,
     sh,
     start_repository,
     tree_of,

@@ -1,10 +1,8 @@
 import asyncio
 import os
 import secrets
-import shutil
 import sys
 from contextlib import AsyncExitStack
-from functools import cache
 
 import psutil
 import pytest
@@ -14,7 +12,7 @@ from callboard.process import bubblewrap
 from callboard.sandbox import Bubblewrap, NoSandbox
 from callboard.testing import call
 from callboard.tools.builtin import text_file
-from tests.support import fails, gone, missing, results
+from tests.support import fails, gone, results, sandbox
 
 OK = "process exited with code 0"
 HOST = """
@@ -27,13 +25,6 @@ say = lambda text: print(text, flush=True)
 asyncio.run(environment.call("exec_command", {"cmd": sys.argv[1]}, on_output=say))
 """
 STUBBORN = "trap '' TERM HUP; setsid sh -c 'echo ready; exec sleep 60' & wait"
-
-
-@cache
-def sandbox(**options):
-    if not shutil.which("bwrap"):
-        missing("bubblewrap")
-    return Bubblewrap(**options)
 
 
 @pytest.fixture

@@ -1,13 +1,8 @@
 from callboard import coding_tools
 from callboard.client import Client
 from callboard.server import Grant
-from tests.support import fails
-from tests.support.repositories import (
-    branches,
-    obey,
-    sandbox,
-    start_repository,
-)
+from tests.support import fails, sandbox
+from tests.support.repositories import branches, obey, start_repository
 
 
 async def test_a_tenant_gets_no_worktree(serve, work):

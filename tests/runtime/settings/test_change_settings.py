@@ -9,7 +9,7 @@ from callboard.actors.session.messages import ChangeSettings
 from callboard.api.session import opened
 from callboard.settings.settings import checked
 from callboard.testing import Reply, ScriptedModel, call
-from tests.support import all_unloaded, fails, payloads, results
+from tests.support import all_unloaded, fails, offered, payloads, results
 
 
 @tool(needs_approval=True)
@@ -24,10 +24,6 @@ async def new() -> str:
 
 def configure(session, **overrides):
     return opened(session).address.ask(ChangeSettings, checked(overrides))
-
-
-def offered(request):
-    return request.system, [spec.name for spec in request.tools]
 
 
 async def logged(session):

@@ -14,9 +14,9 @@ from callboard.postgres import PostgresStore
 from callboard.snapshots.scan import Scan
 from callboard.snapshots.store import SnapshotError, Store
 from callboard.testing import ScriptedModel, call
-from tests.support import appears, cut_log_after, echo, fails, log_of, logged, payloads
+from tests.support import appears, cut_log_after, echo, fails, log_of, logged, payloads, sandbox
 from tests.support.folders import Puppet, last_turn, run, shell, tree
-from tests.support.repositories import sandbox, start_repository
+from tests.support.repositories import start_repository
 
 GIT = "git -c user.name=t -c user.email=t@example.com"
 
