@@ -12,7 +12,7 @@ from callboard.host import billing, worktrees
 from callboard.host.host import Host
 from callboard.messages.checks import SESSION_ID
 from callboard.messages.codec import MAX_SEQ
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, suppress_codes
 from callboard.messages.json_safe import JsonObject
 from callboard.storage.file_store import FileStore
 
@@ -91,13 +91,9 @@ class Deletion:
             if may_delete is None:  # a client may not learn of sessions that are not known as its
                 failures |= {each: _unreadable(each) for each in await self._store.unreadable()}
         if failures:
-            first, counts = (
-                next(iter(failures.values())),
-                f"Deleted {len(self.deleted):,}, but not {len(failures):,}",
-            )
-            raise CallboardError(
-                first.code, f"{counts}. {first.message}", retryable=first.retryable
-            )
+            first = next(iter(failures.values()))
+            text = f"Deleted {len(self.deleted):,}, but not {len(failures):,}. {first.message}"
+            raise CallboardError(first.code, text, retryable=first.retryable)
 
     async def _matches(self, session_id: str, metadata: JsonObject, cutoff: float | None) -> bool:
         """By its log as it is now: since the listing, it may have been used, or its id reused."""
@@ -109,13 +105,10 @@ class Deletion:
         return True
 
     async def _exists(self, session_id: str) -> bool:
-        try:
+        with suppress_codes("session.not_found"):
             await self._store.read(Page(session_id=session_id, limit=0))
-        except CallboardError as error:
-            if error.code != "session.not_found":
-                raise
-            return False
-        return True
+            return True
+        return False
 
 
 def _unreadable(session_id: str) -> CallboardError:

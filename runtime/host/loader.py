@@ -26,7 +26,7 @@ from callboard.host.stored import StoredSession
 from callboard.host.unwatched import Unwatched
 from callboard.host.wiring import Wiring
 from callboard.messages import events
-from callboard.messages.errors import CallboardError, locked
+from callboard.messages.errors import CallboardError, locked, suppress_codes
 from callboard.messages.json_safe import JsonObject
 from callboard.settings import logged
 from callboard.settings.folders import existing_folder
@@ -40,9 +40,8 @@ async def create(config: SessionConfig, metadata: JsonObject, history: History |
         return await worktrees.create_in_one(config, lambda own: create(own, metadata, history))
     host, stored = config.host, StoredSession(config, Purpose.USE)
     config = await _first_settings(stored.config, metadata)
-    await host.mcp.wanted(
-        config.settings.mcp_servers
-    )  # these three, so that a mistake leaves no log
+    # These three come first, so that a mistake leaves no log.
+    await host.mcp.wanted(config.settings.mcp_servers)
     await config.read_rules(is_new=True)
     guidance = await config.read_guidance()
     created = evolve(
@@ -115,16 +114,10 @@ async def create_or_resume(
                 await _keep_missing(config, history)
         return found
 
-    try:
+    with suppress_codes("session.not_found"):
         return await existing()
-    except CallboardError as error:
-        if error.code != "session.not_found":
-            raise
-    try:
+    with suppress_codes("session.exists"):  # another host may be first
         return await create(config, metadata, history)
-    except CallboardError as error:
-        if error.code != "session.exists":  # else another host was first
-            raise
     return await existing()
 
 
