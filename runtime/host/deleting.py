@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from callboard.actors.guardian import Delete, GuardianMessage
 from callboard.actors.mailbox import Address
 from callboard.actors.ports import Page, events_of
+from callboard.actors.state.session_state import SessionState
 from callboard.host import billing, worktrees
 from callboard.host.host import Host
 from callboard.messages.checks import SESSION_ID
@@ -97,12 +98,14 @@ class Deletion:
 
     async def _matches(self, session_id: str, metadata: JsonObject, cutoff: float | None) -> bool:
         """By its log as it is now: since the listing, it may have been used, or its id reused."""
+        state = SessionState(session_id)
         async for event in events_of(self._store, session_id, 0, 1 if cutoff is None else MAX_SEQ):
+            state.apply(event)
             if cutoff is not None and event.ts > cutoff:
                 return False
             if event.seq == 1 and not metadata.items() <= event.payload.metadata.items():
                 return False
-        return True
+        return not state.schedules.active  # which would be lost, for being rarer than the cutoff
 
     async def _exists(self, session_id: str) -> bool:
         with suppress_codes("session.not_found"):

@@ -123,6 +123,17 @@ async def test_age_is_since_the_last_event_and_a_subagent_goes_with_its_parent(h
     ]
 
 
+async def test_age_spares_a_session_with_a_schedule_but_erasure_does_not(host):
+    harness = await host()
+    for name in ("due", "called-off"):
+        session = await harness.create_session(id=name, metadata={"customer": "7"})
+        schedule = await session.schedule("Renew the contract.", after=365 * 86_400)
+    await session.cancel_schedule(schedule.id)
+    assert await harness.delete_sessions(older_than=datetime.now(UTC)) == 1
+    assert [info.id for info in await harness.list_sessions()] == ["due"]
+    assert await harness.delete_sessions(metadata={"customer": "7"}) == 1
+
+
 async def test_bad_filters_delete_nothing(host):
     harness = await host()
     await harness.create_session()
