@@ -6,7 +6,6 @@ charge twice changes nothing, so any number of hosts can do this at once.
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from callboard.messages.values import Spending, Usage
 from callboard.postgres import listing
 from callboard.storage.accounts import BILLED, Account, Charge, account_of, tags_of
 from callboard.storage.records import records
+from callboard.threads.pools import Threads
 
 BATCH = 50  # sessions
 
@@ -81,8 +81,8 @@ ORDER BY number LIMIT {BATCH}
 
 
 class Billing:
-    def __init__(self, run: Callable[..., Awaitable[list[Any]]]) -> None:
-        self._run = run
+    def __init__(self, run: Callable[..., Awaitable[list[Any]]], threads: Threads) -> None:
+        self._run, self._threads = run, threads
 
     async def usage(self, query: UsageQuery) -> Spending:
         [sums] = await self._add_up(f"SELECT {_SUMS}", query)
@@ -128,7 +128,7 @@ class Billing:
             await self._run(_STORE, accounts=to_json(batch).decode())
 
     async def _count(self, rows: list[Any]) -> None:
-        await self._run(_STORE, accounts=await asyncio.to_thread(_accounts_as_json, rows))
+        await self._run(_STORE, accounts=await self._threads.run(_accounts_as_json, rows))
 
 
 def _spending(sums: Sequence[Any]) -> Spending:

@@ -49,9 +49,9 @@ class Bookmarks:
         self,
         run: Callable[..., Awaitable[list[Any]]],
         pages: Callable[[Page], AsyncIterator[dict[int, bytes]]],
+        threads: Threads,
     ) -> None:
-        self._run, self._pages = run, pages
-        self._threads = Threads()  # a long transcript would hold up the loop
+        self._run, self._pages, self._threads = run, pages, threads
 
     async def fold(self, fold: Fold, visit: Callable[[Event], None], until: int) -> None:
         """`visit` applies each event that follows the bookmark to `fold`."""
@@ -71,9 +71,6 @@ class Bookmarks:
         if key and last_line and (marked or 0) <= until and bookmarks.is_due(fold):
             with suppress(CallboardError):  # as for a role that may only read
                 await self._save(key, revision, fold, hashlib.sha256(last_line[:-1]).digest())
-
-    async def close(self) -> None:
-        await self._threads.close()
 
     async def _save(self, key: int, revision: str | None, fold: Fold, last_line: bytes) -> None:
         data = await self._threads.run(bookmarks.pack, fold)

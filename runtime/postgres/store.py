@@ -52,6 +52,7 @@ from callboard.storage.accounts import Account, digest
 from callboard.storage.bookmarks import KeepsBookmarks, Refold
 from callboard.storage.records import creation, events_in
 from callboard.storage.rows import session_tags
+from callboard.threads.pools import Threads
 
 READERS = 2
 TIMEOUT = 30.0  # seconds for a statement, but for appends and the lease, which have the lease's
@@ -75,8 +76,9 @@ class PostgresStore(LogStore, KeepsBookmarks):
         self._presence = Presence(Connection(self._database, lease / 3), lease)
         self._writer = Writer(Connection(self._database, lease), self._presence)
         self._refolder = Refolder(self._run, self._pages)
-        self._bookmarks = Bookmarks(self._run, self._pages)
-        self._billing = Billing(self._run)
+        self._threads = Threads()  # for work on a long log, which would hold up the loop
+        self._bookmarks = Bookmarks(self._run, self._pages, self._threads)
+        self._billing = Billing(self._run, self._threads)
         self._starting, self._has_schema = asyncio.Lock(), False
 
     async def create(self, create: Create, /) -> OpenLog:
@@ -177,7 +179,7 @@ class PostgresStore(LogStore, KeepsBookmarks):
         await asyncio.gather(self._writer.close(), *(reader.close() for reader in self._readers))
         await self._refolder.close()
         await self._presence.close()
-        await self._bookmarks.close()
+        await self._threads.close()
 
     def join_cluster(self) -> Membership:
         """The Harness calls this, to work with the other hosts of the database."""
