@@ -46,7 +46,9 @@ soak: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m bench.peers --installed --peers floor callboard
+	$(BIN)/python -m bench.served
 	$(BIN)/python -m bench.streams
+	$(BIN)/python -m bench.failover
 	$(BIN)/python -m bench.at_rest
 	$(BIN)/python -m bench.waiting
 	$(BIN)/python -m bench.long_session

@@ -33,7 +33,7 @@ class Cluster:
         on_departure: Callable[[], None],
         leftovers: Leftovers | None,
     ) -> None:
-        self._membership, self._host = membership, host
+        self._membership = membership
         self._serving = Serving(host, membership, self._spawn)
         self._leftovers = leftovers
         self._lookups = Lookups(membership)

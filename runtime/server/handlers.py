@@ -119,9 +119,8 @@ async def _require_allowed(call: Admitted, request: object) -> None:
             await call.check_model(text.strip().removeprefix("/model").strip() or None)
         case requests.ReadOutput() | requests.PreviewRewind() if call.is_tenant:
             config = await (await call.session()).config()
-            is_unknown = config.refusal and not config.refusal.code.startswith(
-                "model."
-            )  # its hooks
+            # Its hooks are unknown if it is refused for anything but its model.
+            is_unknown = config.refusal and not config.refusal.code.startswith("model.")
             if is_unknown or any(hook.after_tool for hook in config.hooks):
                 text = "The host's hooks screen this session's output."
                 raise CallboardError("auth.forbidden", text)

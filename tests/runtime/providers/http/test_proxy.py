@@ -91,6 +91,8 @@ async def test_a_proxy_that_refuses_is_named(ask, declare, monkeypatch, scheme):
 
 @pytest.fixture
 async def socks(server, declare, monkeypatch):
+    if not isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop):
+        pytest.skip("uvloop has its own resolver, which would be asked for the made-up name.")
     look_up = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest: look_up("127.0.0.1", *rest))
     declare({"baseUrl": "http://model.test/v1"})
