@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -26,13 +27,14 @@ class Connection:
     def __init__(self, database: Database, timeout: float) -> None:
         self.users = 0
         self.database = database
+        self.came_back_at = -math.inf  # when it last connected again, by `time.monotonic`
         self._timeout = timeout
         self._wire: Wire | None = None
         self._lock = asyncio.Lock()
         self._current_timeout: asyncio.Timeout | None = None
         self._paused_until = -math.inf
         self._pause_reason = ""
-        self._closed = self._must_leave = False
+        self._closed = self._must_leave = self._has_connected = False
         database.on_leave.append(self._leave)
 
     async def run(
@@ -99,7 +101,11 @@ class Connection:
             async with asyncio.timeout(None) as self._current_timeout:
                 if self._wire and (self._must_leave or self._wire.has_input()):  # it hung up
                     self._drop()
-                self._wire = self._wire or await self.database.connect()
+                if not self._wire:
+                    self._wire = await self.database.connect()
+                    if self._has_connected:
+                        self.came_back_at = time.monotonic()
+                    self._has_connected = True
                 yield self._wire
             return
         except (psycopg.Error, TimeoutError) as error:

@@ -53,9 +53,7 @@ logger = logging.getLogger("callboard")
 
 class Presence:
     def __init__(self, connection: Connection, lease: float) -> None:
-        life_sign = connection.database.life_sign
-        life_sign.outlast(lease)
-        self.address = life_sign.address
+        connection.database.life_sign.outlast(lease)
         self.lease = lease
         self.on_lapse: list[Callable[[], None]] = []
         self._connection = connection
@@ -65,6 +63,11 @@ class Presence:
         self._deadline: asyncio.TimerHandle | None = None
         self._joining = asyncio.Lock()
         self._renewing: asyncio.Task[None] | None = None
+
+    @property
+    def address(self) -> str:
+        """Also for its mail. It outlasts a lease."""
+        return self._connection.database.life_sign.address
 
     @property
     def id(self) -> int | None:
@@ -102,9 +105,8 @@ class Presence:
                     await self._renew()
                     renew_at = time.monotonic() + self.lease / 10
                 await self._reap_dead()
-                pause = min(deaths.LOOK_EVERY, renew_at - time.monotonic())
+                pause = min(self._suspects.pause, renew_at - time.monotonic())
             except CallboardError:
-                self._suspects = deaths.Suspects()
                 renew_at, pause = 0, min(PAUSE, self.lease / 10)
             await asyncio.sleep(pause)
 
@@ -117,7 +119,8 @@ class Presence:
 
     async def _reap_dead(self) -> None:
         rows = await self._connection.run(deaths.LOOK, {"address": self.address})
-        if dead := self._suspects.dead([host for (host,) in rows]):
+        may_judge = time.monotonic() - self._connection.came_back_at >= self.lease
+        if dead := self._suspects.dead(dict(rows) if may_judge else {}):
             await self._connection.run(_REAP_DEAD, {"dead": dead})
 
     async def _extend(self, sql: str, host: int) -> list[tuple[bool]]:

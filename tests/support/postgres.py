@@ -62,12 +62,13 @@ class Postgres:
         subprocess.run(command, check=True, capture_output=True, **unprivileged(folder))
         self.port = free_port()
         self.url = f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+        self.socket = folder / f".s.PGSQL.{self.port}"
         self.process = None
 
     def start(self):
         settings = {
             "listen_addresses": "127.0.0.1",
-            "unix_socket_directories": "",
+            "unix_socket_directories": self._folder,
             **self._settings,
         }
         options = [f"--{name}={value}" for name, value in settings.items()]
@@ -168,9 +169,12 @@ class Cable:
         self._tasks.add(asyncio.current_task())
         with suppress(OSError, asyncio.CancelledError):
             await self.plugged.wait()
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.far_port)
+            far_reader, far_writer = await self._open_far_end()
             await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
         writer.close()
+
+    def _open_far_end(self):
+        return asyncio.open_connection("127.0.0.1", self.far_port)
 
     async def _carry(self, reader, writer):
         try:
@@ -179,3 +183,22 @@ class Cable:
                 writer.write(data)
         finally:
             writer.close()
+
+
+class UnixCable(Cable):
+    """It has a Unix socket at each end, as a cloud's database proxy may."""
+
+    def __init__(self, server):
+        super().__init__(None)
+        self._far_socket, self.port = server.socket, free_port()
+
+    async def __aenter__(self):
+        path = self._far_socket.with_name(f".s.PGSQL.{self.port}")
+        self._listener = await asyncio.start_unix_server(self._connect, path)
+        return self
+
+    def leading(self, url):
+        return f"{url}&host={self._far_socket.parent}&port={self.port}"
+
+    def _open_far_end(self):
+        return asyncio.open_unix_connection(self._far_socket)

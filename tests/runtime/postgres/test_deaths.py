@@ -6,6 +6,7 @@ Every lease here is an hour long, so none decides anything.
 import asyncio
 import os
 import signal
+import subprocess
 import sys
 from contextlib import AsyncExitStack
 from subprocess import PIPE
@@ -15,14 +16,40 @@ import pytest
 
 from callboard import Harness, coding_tools
 from callboard.postgres import PostgresStore, deaths
+from callboard.postgres.connection import Connection
+from callboard.postgres.database import Database
 from callboard.testing import ScriptedModel, call
 from tests.support import gone, results, types, until
-from tests.support.postgres import Cable, at_ports, query
+from tests.support.postgres import Cable, UnixCable, at_ports, query
 
 pytestmark = pytest.mark.slow
 
 HOUR = 3_600
 ITS_BACKENDS = "FROM pg_stat_activity WHERE application_name = 'watched'"
+FORKED = """
+import asyncio, os, sys
+from callboard import Harness
+from callboard.postgres import PostgresStore
+
+async def work():
+    async with harness:
+        if is_parent:
+            os.read(started, 1)
+            print(len(await store.join_cluster().others()), flush=True)
+            os.write(finish, b".")
+        else:
+            os.write(start, b".")
+            os.read(finished, 1)
+
+store = PostgresStore(sys.argv[1])
+harness = Harness(store=store, home_dir=sys.argv[2])
+(started, start), (finished, finish) = os.pipe(), os.pipe()
+if is_parent := os.fork():
+    os.close(start)
+else:
+    os.close(finish)
+asyncio.run(work())
+"""
 
 
 @pytest.fixture
@@ -47,19 +74,23 @@ def looked(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "closer", ["itself", "a proxy", "a pooler", "an operator", "a restart", "a backend's crash"]
+    "closer",
+    ["itself", "a proxy", "a Unix proxy", "a pooler", "an operator", "a restart", "a crash"],
 )
 async def test_a_host_that_stays_away_keeps_its_lease_unless_it_closed_its_own_connections(
     postgres, url, pooled, looked, monkeypatch, closer
 ):
-    async def refused():
-        raise psycopg.OperationalError
-
     async with AsyncExitStack() as stack:
-        cable = await stack.enter_async_context(Cable(postgres.port))
+        cable = UnixCable(postgres) if closer == "a Unix proxy" else Cable(postgres.port)
+        await stack.enter_async_context(cable)
         via = f"{url}&application_name=watched"
-        if closer in ("a proxy", "a pooler"):
-            via = at_ports(via, cable.port) if closer == "a proxy" else pooled(cable.port, via)
+        match closer:
+            case "a proxy":
+                via = at_ports(via, cable.port)
+            case "a Unix proxy":
+                via = cable.leading(via)
+            case "a pooler":
+                via = pooled(cable.port, via)
         watched, watching = (PostgresStore(each, lease=HOUR) for each in (via, url))
         stack.push_async_callback(watched.close)
         stack.push_async_callback(watched._presence._connection.close)  # a pooler may hold it
@@ -71,7 +102,7 @@ async def test_a_host_that_stays_away_keeps_its_lease_unless_it_closed_its_own_c
             case "itself":
                 for connection in (watched._presence._connection, *watched._readers):
                     await connection.close()
-            case "a proxy" | "a pooler":
+            case "a proxy" | "a Unix proxy" | "a pooler":
                 await cable.cut()
             case "an operator":
                 query(url, f"SELECT pg_terminate_backend(pid) {ITS_BACKENDS}")
@@ -79,13 +110,46 @@ async def test_a_host_that_stays_away_keeps_its_lease_unless_it_closed_its_own_c
                 postgres.process.send_signal(signal.SIGINT)  # a clean one keeps the statistics
                 await asyncio.to_thread(postgres.process.wait)
                 await asyncio.to_thread(postgres.start)
-            case "a backend's crash":
+            case "a crash":
                 os.kill(query(url, f"SELECT pid {ITS_BACKENDS}")[0][0], signal.SIGKILL)
         while await asyncio.to_thread(has_backends, url):
             pass
         await (member := watching.join_cluster()).join()
         await looked()
         assert len(await member.others()) == (closer != "itself")
+
+
+async def test_a_host_that_lost_its_own_connection_takes_nobody_for_dead(url, looked, monkeypatch):
+    """Hosts hang up on a server that turns read-only, and some come back sooner than others."""
+    async with AsyncExitStack() as stack:
+        slow, quick = (PostgresStore(url, lease=HOUR) for _ in range(2))
+        for store in slow, quick:
+            stack.push_async_callback(store.close)
+            await (member := store.join_cluster()).join()
+        await looked()
+        monkeypatch.setattr(slow._database, "connect", refused)
+        quick._database.leave()
+        await looked()
+        for connection in (slow._presence._connection, *slow._readers):
+            await connection.close()
+        await looked()
+        assert len(await member.others()) == 1
+
+
+async def test_a_server_does_not_hang_up_on_an_idle_host(url):
+    connection = Connection(Database(url), 30)
+    setting = "SELECT source FROM pg_settings WHERE name = 'idle_session_timeout'"
+    assert await connection.run(setting) == [("session",)]  # so no later reload overrides it
+    await connection.close()
+
+
+def test_workers_forked_from_one_harness_each_have_a_lease(url, home):
+    command = sys.executable, "-c", FORKED, url, home
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "1\n"
+
+
+async def refused():
+    raise psycopg.OperationalError
 
 
 def has_backends(url):
