@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from callboard.actors.feed import Deltas, Feed, Weighed
 from callboard.actors.membership import Membership
 from callboard.messages import codec
-from callboard.messages.events import Event, TextDelta, ThinkingDelta
+from callboard.messages.events import Event, StatusUpdate, TextDelta, ThinkingDelta
 from callboard.messages.json_safe import from_json
 from callboard.messages.letters import Follow, Line, News, Pieces
 
@@ -55,7 +55,9 @@ class Relay(Feed):
         self.post()
 
     def push(self, batch: Sequence[Weighed], burst: int) -> None:
-        if not self.is_open:
+        """A status that was made for a subscriber here is left out: the follower makes its own."""
+        batch = [item for item in batch if type(item[0].payload) is not StatusUpdate]
+        if not (batch and self.is_open):
             return
         if any(event.seq for event, _ in batch):
             asyncio.get_running_loop().call_soon(self.post)

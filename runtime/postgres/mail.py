@@ -25,7 +25,8 @@ SHORTEST_POLL, LONGEST_POLL = 0.005, 0.05  # seconds
 _SWAP = """
 WITH sent AS (
     INSERT INTO callboard_mail (number, address, body) OVERRIDING SYSTEM VALUE
-    SELECT txid_current(), * FROM unnest(%(addresses)s::text[], %(bodies)b::bytea[])
+    SELECT txid_current(), * FROM unnest(%(addresses)s::text[], %(bodies)b::bytea[]) AS m (address)
+    WHERE address IN (SELECT address FROM callboard_hosts)  -- or nobody would ever take it
     RETURNING address
 ), taken AS (
     DELETE FROM callboard_mail WHERE address = %(own)s RETURNING number, body

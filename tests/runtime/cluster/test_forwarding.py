@@ -1,5 +1,6 @@
 """Each request to a session works on a replica that does not own the session."""
 
+from callboard import CallboardError
 from callboard.api.session import opened
 from callboard.cluster.owner_link import OwnerLink
 from callboard.host.open_session import OpenSession
@@ -34,7 +35,12 @@ class Trips:
         ask, send = OwnerLink.ask, OpenSession.send
 
         async def asking(link, request):
-            result = await ask(link, request)
+            try:
+                result = await ask(link, request)
+            except CallboardError as error:
+                if isinstance(request, r.CloseSession) and error.code == "session.moved":
+                    self.at_replica.append((request, None))  # a round saw it done first
+                raise
             self.at_replica.append((request, result))
             return result
 
@@ -56,8 +62,7 @@ async def test_every_request_to_a_session_works_through_another_replica(
     host, url, home, work, monkeypatch
 ):
     owner = await host(**host_options(), store=PostgresStore(url), home_dir=home / "owner")
-    no_rounds = PostgresStore(url, lease=3_600)  # one could see a close before its answer came
-    other = await host(**host_options(), store=no_rounds, home_dir=home / "other")
+    other = await host(**host_options(), store=PostgresStore(url), home_dir=home / "other")
     trips = Trips(monkeypatch)
     async with serving(other, work) as api:
         for sample in SAMPLES:

@@ -1,16 +1,19 @@
 import asyncio
 import base64
+from itertools import pairwise
 
 import aiohttp
 import pytest
 
 from callboard import Limits, ToolContext, ask_user, coding_tools, tool
 from callboard.cluster.owner_link import OwnerLink
+from callboard.messages.letters import Ended
 from callboard.postgres.mail import Mail
 from callboard.server import start_server
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import echo, fails, never, payloads, picture, prompts, results, types, until
 from tests.support.api import Api
+from tests.support.postgres import query
 
 
 @pytest.fixture
@@ -34,6 +37,7 @@ async def test_another_replica_gets_the_same_events_and_deltas(pair):
     async with owned.subscribe() as here, remote.subscribe() as there:
         outcome = await remote.run("go", images=[picture()])
         ours, theirs = await until(here, "turn.ended"), await until(there, "turn.ended")
+    assert ("status.update", "status.update") not in pairwise(types(theirs))
     assert [e for e in theirs if e.type != "status.update"] == [
         e for e in ours if e.type != "status.update"
     ]
@@ -217,6 +221,32 @@ async def test_no_delta_is_lost_to_mail_that_is_slower_than_the_log(pair, monkey
             send(*each)
         seen = await until(events, "turn.ended")
     assert [p.text for p in payloads(seen, "text.delta")] == ["a ", "b"]
+
+
+async def test_a_close_that_is_seen_before_its_answer_comes_still_succeeds(pair, monkeypatch, url):
+    def unanswered(mail, address, letter):
+        if type(letter).__name__ == "Answer":
+            remote._open.host.peers._departed()  # which sets off a round
+        else:
+            send(mail, address, letter)
+
+    owned, remote, model = await pair(Reply("", hold=never()), lease=3_600)
+    await owned.prompt("go")
+    await owned.prompt("queued")
+    await model.asked()
+    send = Mail.send
+    monkeypatch.setattr(Mail, "send", unanswered)
+    await remote.close()
+    assert query(url, "SELECT owner, token, busy FROM callboard_sessions") == [(None, None, False)]
+    assert query(url, "SELECT count(*) FROM callboard_events WHERE type = 'turn.started'") == [(1,)]
+
+
+async def test_no_mail_is_kept_for_a_host_that_has_gone(replica, url):
+    session = await (await replica()).create_session()
+    mail = session._open.host.peers._membership._mail
+    mail.send("a host that has gone", Ended(session.id, 0, closed=False))
+    await mail._swap()
+    assert query(url, "SELECT address FROM callboard_mail") == []
 
 
 async def test_odd_text_harms_no_later_request(pair):
