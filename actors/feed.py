@@ -22,7 +22,7 @@ class Deltas(Payload):
     kind: type[TextDelta | ThinkingDelta]
     pieces: Sequence[str]
     text: str
-    events: list[Event] = field(factory=list, eq=False, repr=False)  # which all readers share
+    events: list[Event] = field(factory=list, eq=False, repr=False)  # for `Feed.take`
 
     @property
     def type(self) -> EventType:  # type: ignore[override]
@@ -116,43 +116,59 @@ class Feed:
     async def __anext__(self) -> Event:
         for event in self._begun:
             return event
+        if not (self._buffer or await self._wait()):
+            raise StopAsyncIteration
+        if type((item := self._pop()).payload) is Deltas:
+            self._begun = _each(item)
+            return next(self._begun)
+        return item
+
+    async def take(self, most: int) -> list[Event]:
+        """The next event, and about `most` bytes of those that are ready. At the end, none.
+
+        All who take a delta get the same object, so that a server can encode it once.
+        """
+        batch = list(self._begun)
+        if batch or self._buffer or await self._wait():
+            rest = self._size - most
+            while self._buffer and (self._size > rest or not batch):
+                if type(run := (item := self._pop()).payload) is not Deltas:
+                    batch.append(item)
+                    continue
+                if not run.events:
+                    run.events.extend(_each(item))
+                batch += run.events
+        return batch
+
+    async def _wait(self) -> bool:
+        """For an event. False at the end."""
         while not self._buffer:
             if self._lagged:
                 raise SubscriberLagged(self.cursor if self._types is None else None)
+            if self._error:
+                raise self._error
             if not self.is_open:
-                raise self._error or StopAsyncIteration
+                return False
             self._waiter = asyncio.get_running_loop().create_future()
             try:
                 await self._waiter
             finally:
                 self._waiter = None
+        return True
+
+    def _pop(self) -> Event:
         item, size = self._buffer.popleft()
         self._size -= size
-        if type(item.payload) is Deltas:
-            self._begun = _each(item)
-            return next(self._begun)
         self.cursor = item.seq or self.cursor
         return item
-
-    async def take(self, most: int) -> list[Event]:
-        """The next event, and about `most` bytes of those that are ready. At the end, none."""
-        if (first := await anext(self, None)) is None:
-            return []
-        batch, rest = [first, *self._begun], self._size - most
-        while self._buffer and self._size > rest:
-            batch += [await anext(self), *self._begun]
-        return batch
 
 
 def _each(run: Event) -> Iterator[Event]:
     session_id, ts, turn_id, kind = run.session_id, run.ts, run.turn_id, run.payload.kind
-    events: list[Event] = run.payload.events
-    if not events:
-        events += [
-            Event(session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text))
-            for text in run.payload.pieces
-        ]
-    return iter(events)
+    for text in run.payload.pieces:
+        yield Event(
+            session_id=session_id, seq=None, ts=ts, turn_id=turn_id, payload=kind(text=text)
+        )
 
 
 def tell_watchers(

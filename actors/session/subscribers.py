@@ -73,7 +73,7 @@ class Subscribers:
         self._feeds: list[Feed] = []
         self._watchers: list[Feed] = []  # Harness-wide feeds, which outlive the session
         self._waiting: dict[str, list[Reply[Outcome]]] = {}
-        self._block: list[str] = []  # the text published since a block last settled
+        self._block = bytearray()  # the text published since a block last settled
         self._first_delta: Event | None = None
         self._output = LiveOutput()
         # Those that have not ended. No log holds their context variables or output types.
@@ -101,7 +101,7 @@ class Subscribers:
         self._feeds = [*(other for other in self._feeds if other.is_open), feed]
         if first := self._first_delta:
             kind = events.TextDelta if first.type == "text.delta" else events.ThinkingDelta
-            so_far = kind(text="".join(self._block), snapshot=True)
+            so_far = kind(text=self._block.decode(), snapshot=True)
             feed.push([(evolve(first, payload=so_far), len(so_far.text))], self._dispatcher.rounds)
         feed.push([weighed(each) for each in self._output.snapshots()], self._dispatcher.rounds)
 
@@ -127,12 +127,12 @@ class Subscribers:
             if isinstance(payload := event.payload, DELTAS):
                 if getattr(payload, "snapshot", False):
                     self._block.clear()
-                self._block.append(payload.text)
+                self._block += payload.text.encode()
                 self._first_delta = self._first_delta or event
             elif event.seq:
                 self.seq, self._published_at = event.seq, self._dispatcher.loop.time()
                 if isinstance(payload, SETTLING):
-                    self._block, self._first_delta = [], None
+                    self._block, self._first_delta = bytearray(), None
                 if isinstance(payload, ENDINGS):
                     self.settle(event)
                 self._output.settle(payload)
@@ -144,7 +144,7 @@ class Subscribers:
         for feed in self._feeds + self._watchers:
             if feed.wants_deltas:
                 feed.push((delta,), self._dispatcher.rounds)
-        self._block.append(delta[0].payload.text)
+        self._block += delta[0].payload.text.encode()
 
     def ending_to_fetch(self, prompt_id: str, state: SessionState) -> Page | None:
         """Where the prompt ended, if it has. Whoever awaits an unknown one is told so."""

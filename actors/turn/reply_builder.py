@@ -41,8 +41,8 @@ class ReplyBuilder:
         self._origin = str(self.model.info)
         self._used = used_call_ids
         self._own_ids: list[str] = []
-        self._text: list[str] = []
-        self._thinking: list[str] = []
+        # The open block is in one of these. A list of its deltas would take ten times the memory.
+        self._text, self._thinking = bytearray(), bytearray()
         self._to_take = 0  # offers that were declined, and have yet to come to `take`
 
     def offer(self, parts: Sequence[Any]) -> Payload | None:
@@ -75,7 +75,7 @@ class ReplyBuilder:
         return payloads
 
     def _extend(
-        self, block: list[str], kind: type[TextDelta | ThinkingDelta], pieces: list[str]
+        self, block: bytearray, kind: type[TextDelta | ThinkingDelta], pieces: list[str]
     ) -> list[Payload]:
         settled = [] if block else self.settle()
         return [*settled, _lengthen(block, kind, pieces)]
@@ -83,9 +83,9 @@ class ReplyBuilder:
     def settle(self, opaque: str | None = None) -> list[Payload]:
         """Close the block that is being streamed."""
         payloads: list[Payload] = []
-        if text := "".join(self._text):
+        if text := self._text.decode():
             payloads.append(events.ModelText(text=text))
-        if (text := "".join(self._thinking)) or opaque:
+        if (text := self._thinking.decode()) or opaque:
             payloads.append(events.ModelThinking(text=text, opaque=opaque, origin=self._origin))
         self._text.clear()
         self._thinking.clear()
@@ -135,11 +135,11 @@ class ReplyBuilder:
 
 
 def _lengthen(
-    block: list[str], kind: type[TextDelta | ThinkingDelta], pieces: Sequence[str]
+    block: bytearray, kind: type[TextDelta | ThinkingDelta], pieces: Sequence[str]
 ) -> Payload:
     if not (text := "".join(pieces)).isascii():
         text = "".join(pieces := list(map(clean, pieces)))
-    block.append(text)
+    block += text.encode()
     return Deltas(kind, pieces, text) if len(pieces) > 1 else kind(text=text)
 
 
