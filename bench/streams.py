@@ -77,7 +77,7 @@ async def measure(count: int, url: str, home: Path) -> None:
     async with Harness(home_dir=home, tools=[echo]) as harness, asyncio.TaskGroup() as tasks:
         await harness.available_models()
         memory, talkers = psutil.Process().memory_info().rss, []
-        ramp, late = asyncio.Semaphore(RAMP), time.perf_counter() + 10 + count / 100
+        ramp, late = asyncio.Semaphore(RAMP), time.perf_counter() + 10 + count / 40
         probing = tasks.create_task(probe())
         gc.callbacks.append(time_collection)
         while len(talkers) < count and time.perf_counter() < late:
