@@ -16,10 +16,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 LIKELY_SEEDS = {
     "a_prompt_is_acknowledged_before_the_sync": 0,
     "the_end_of_a_compaction_wakes_nobody": 14,
-    "the_next_turn_takes_a_late_result": 299,
+    "the_next_turn_takes_a_late_result": 715,
     "a_tool_runs_before_its_start_is_durable": 6,
     "a_resume_runs_a_started_call_again": 134,
-    "a_cleared_prompt_stays_in_the_queue": 6,
+    "a_cleared_prompt_stays_in_the_queue": 13,
     "an_interrupted_command_is_left_running": 138,
     "a_subagents_steps_are_free": 69,
     "a_resume_builds_on_what_a_killed_host_left_unsynced": 12,
@@ -36,8 +36,8 @@ LIKELY_SEEDS = {
     "a_rewind_brings_nothing_back": 39,
     "a_background_subagent_is_forgotten_at_a_restart": 5,
     "an_interrupt_spares_background_subagents": 475,
-    "a_background_subagent_has_no_budget": 8,
-    "a_bookmark_forgets_the_ids_of_calls": 18,
+    "a_background_subagent_has_no_budget": 42,
+    "a_bookmark_forgets_the_ids_of_calls": 20,
     "a_bookmark_is_saved_before_the_sync": 67,
 }
 
