@@ -8,13 +8,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
+import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import httptools
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from callboard.server.limits import MAX_HEAD_BYTES
@@ -58,6 +59,7 @@ class HttpProtocol(HttpToolsProtocol):
     - A pipelined request is not read: the connection closes after the reply to the one before.
       uvicorn would queue any number, and tell only the last that the client has gone.
     - An offer of another protocol, as Java's client makes of h2c, does not lose the body.
+    - A client of HTTP/1.0, as many proxies are, gets a stream without chunks.
     """
 
     def __init__(self, stall_timeout: float, **kwargs: Any) -> None:
@@ -140,6 +142,11 @@ class HttpProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             super().on_message_complete()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        if cycle.scope["http_version"] == "1.0":
+            app = partial(_run_without_chunks, cycle, app)
+        super()._start_asgi_task(cycle, app)
+
     def _expect_request(self) -> None:
         is_idle = self in self.connections and (not self.cycle or self.cycle.response_complete)
         if is_idle and not self.timeout_keep_alive_task:
@@ -181,3 +188,17 @@ async def _run_app(
         return yield_then_send(message) if transport.is_closing() else send(message)
 
     await app(scope, receive, send_with_care)
+
+
+async def _run_without_chunks(
+    cycle: RequestResponseCycle, app: Any, scope: Any, receive: Any, send: Any
+) -> None:
+    """The reply ends with its connection. uvicorn wants a length, so it is given one that fits."""
+
+    def send_with_length(message: Any) -> Any:
+        is_last = not message.get("more_body")
+        cycle.expected_content_length = len(message.get("body", b"")) if is_last else sys.maxsize
+        return send(message)
+
+    cycle.chunked_encoding = False
+    await app(scope, receive, send_with_length)

@@ -50,6 +50,18 @@ async def test_a_request_must_be_valid_with_one_host_and_a_bounded_head(serve):
     assert found == {name: [status] for name, (_, status) in cases.items()}
 
 
+async def test_a_client_of_http_1_0_gets_a_stream_without_chunks(serve):
+    api = await serve()
+    await api.ok("POST", "sessions", id="s")
+    assert await statuses(api, f"{HEALTH.replace('1.1', '1.0')}{HOST}\r\n") == [200]
+    sent = f"GET /api/v1/sessions/s/events HTTP/1.0\r\n{HOST}TOKENAccept: text/event-stream\r\n\r\n"
+    async with connected(api, sent) as (reader, _):
+        assert b"chunked" not in await reader.readuntil(b"\r\n\r\n")
+        await api.server.services.harness.close()
+        body = await reader.read()
+    assert re.fullmatch(rb": heartbeat\n\nid: 1\n(data: .*\n\n)+event: end\ndata: .*\n\n", body)
+
+
 async def test_an_offer_of_http_2_is_ignored_and_the_connection_goes_on(serve):
     api = await serve()
     offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
