@@ -1,13 +1,17 @@
+import asyncio
 import json
 import subprocess
 import sys
+from subprocess import PIPE
 
 import pytest
+import uvloop
 
 from callboard.actors.capacity import Capacity
+from callboard.providers.local import embedded
 
 PROGRAM = """
-import asyncio, collections, gc, json, sys
+import asyncio, collections, gc, json, sys, time, weakref
 before = gc.get_threshold(), len(gc.callbacks)
 from callboard import HostLimits, tune_process
 from callboard.actors.capacity import Capacity
@@ -17,6 +21,7 @@ with asyncio.Runner(loop_factory=tune_process()) as runner:
     seen["loop"] = type(runner.get_loop()).__module__
 tune_process()
 seen["callbacks"] = len(gc.callbacks) - before[1]
+now, time.monotonic = time.monotonic(), lambda: now
 
 def ring(size):
     first = []
@@ -39,6 +44,25 @@ for _ in range(4 * len(sessions)):  # each is old when another takes its place
     sessions.append(ring(800))
     peak = max(peak, sys.getallocatedblocks())
 seen["is bounded"] = peak < 2 * live
+
+class Closed:  # a few blocks, which may hold any number of bytes
+    pass
+
+sessions.clear()
+closed = Closed()
+closed.itself, is_there = closed, weakref.ref(closed)
+gc.collect()
+del closed
+now += 3_600
+gc.set_threshold(500, 5)
+for _ in range(1_000):  # the heap does not grow, though objects keep getting old
+    sessions.append([[] for _ in range(1_000)])
+    if len(sessions) > 10:
+        sessions.popleft()
+    if not is_there():
+        break
+seen["frees a small cycle in time"] = not is_there()
+seen["own thresholds"] = gc.get_threshold()[:2]
 print(json.dumps(seen))
 """
 
@@ -52,6 +76,8 @@ def test_a_tuned_process_skips_full_collections_in_a_ramp_and_still_frees_old_cy
         "callbacks": 1,
         "full collections in the ramp": 0,
         "is bounded": True,
+        "frees a small cycle in time": True,
+        "own thresholds": [500, 5],
     }
 
 
@@ -63,6 +89,17 @@ async def test_only_sessions_that_are_loaded_excuse_a_larger_heap(host):
     await sessions[0].close()
     await second.close()
     assert Capacity.loaded_in_process == before + 1
+
+
+def test_on_uvloop_an_embedded_model_that_has_died_is_stopped_without_an_error():
+    async def stop_after_its_death():
+        process = await asyncio.create_subprocess_exec("true", stdin=PIPE, stdout=PIPE)
+        await process.wait()
+        await process.stdin.wait_closed()
+        await embedded._stop(process)
+        return process.returncode
+
+    assert uvloop.run(stop_after_its_death()) == 0
 
 
 @pytest.mark.slow

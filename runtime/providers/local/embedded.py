@@ -80,4 +80,6 @@ async def _start(model_id: str) -> _Server:
 async def _stop(process: asyncio.subprocess.Process) -> None:
     with suppress(ProcessLookupError):
         process.kill()
-    await process.communicate(b"")
+    assert process.stdin
+    process.stdin.close()  # uvloop refuses even an empty write once the process has died
+    await process.communicate()
