@@ -215,7 +215,9 @@ async def test_no_delta_is_lost_to_mail_that_is_slower_than_the_log(pair, monkey
         await remote.prompt("go", prompt_id="p")
         await owned.outcome("p")
         remote._open.host.peers._departed()
-        assert await rounds.get() >= len(await owned.history())
+        last_seq = len(await owned.history())
+        while await rounds.get() < last_seq:  # earlier rounds may have come by themselves
+            pass
         await remote._open.host.store.all_ids()  # time for a read that the round set off
         for each in held:
             send(*each)
