@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from callboard import CallboardError, Event, events
 from callboard.loadtest.figures import Audit
 
 
 async def audit(
-    accepted: Mapping[str, Sequence[str]],
+    accepted: Mapping[str, Collection[str]],
     read_history: Callable[[str], Awaitable[Sequence[Event]]],
     kills: int,
 ) -> Audit:

@@ -42,7 +42,7 @@ class RunRecord:
     generator: dict[str, list[tuple[float, Reading]]] = field(factory=dict)  # by its process
     stages: dict[Stage, float] = field(factory=dict)  # seconds, over the turns after the warm-up
     answered: Counter[str] = field(factory=Counter)
-    accepted: dict[str, list[str]] = field(factory=dict)  # the ids of prompts, by session
+    accepted: dict[str, dict[str, None]] = field(factory=dict)  # the ids of prompts, by session
 
     @property
     def in_flight(self) -> int:

@@ -62,8 +62,12 @@ class Watcher:
         except CallboardError as error:
             self._fail(prompt_id, error)
         else:
-            if self._run.kill_every:
-                self._run.record.accepted.setdefault(self._session.id, []).append(prompt_id)
+            self._note_accepted(prompt_id)
+
+    def _note_accepted(self, prompt_id: str) -> None:
+        """By its receipt or its event. A kill can put off either until the run is over."""
+        if self._run.kill_every:
+            self._run.record.accepted.setdefault(self._session.id, {})[prompt_id] = None
 
     async def idle(self) -> None:
         await self._idle.wait()
@@ -128,6 +132,8 @@ class Watcher:
     def _handle(self, payload: Payload) -> None:
         record = self._run.record
         match payload:
+            case events.PromptQueued(prompt_id=prompt_id) if prompt_id in self._waiting:
+                self._note_accepted(prompt_id)
             case events.TurnEnded():
                 record.cost += payload.cost
                 self._turn_ended(payload)

@@ -5,7 +5,16 @@ from contextlib import nullcontext
 import pytest
 from attrs import asdict
 
-from callboard import Budget, HostLimits, Limits, ask_user, coding_tools, external_tool, tool
+from callboard import (
+    Budget,
+    HostLimits,
+    Limits,
+    Session,
+    ask_user,
+    coding_tools,
+    external_tool,
+    tool,
+)
 from callboard.loadtest import driver, gauges, targets
 from callboard.loadtest.answers import Policy
 from callboard.loadtest.page import page
@@ -262,3 +271,17 @@ async def test_a_user_waits_for_each_reply_and_plays_a_recording_to_a_new_sessio
 def test_percentiles_are_by_nearest_rank():
     found = spread(n / 1000 for n in range(200, 0, -1))
     assert asdict(found) == {"count": 200, "p50": 100, "p95": 190, "p99": 198, "max": 200}
+
+
+async def test_a_prompt_whose_receipt_a_kill_holds_up_is_still_audited(local, monkeypatch):
+    async def unanswered(session, text, **options):
+        await prompt(session, text, **options)
+        await never().wait()
+
+    prompt = Session.prompt
+    monkeypatch.setattr(Session, "prompt", unanswered)
+    monkeypatch.setattr(targets.Target, "kill_and_restart", lambda _: asyncio.sleep(0))
+    async with await local(ScriptedModel(default="ok")) as target:
+        await (running := driver.Driver(plan_of(), target, kill_every=0.06)).run(never())
+    record = running.record
+    assert sum(map(len, record.accepted.values())) == record.endings["done"] > 0
