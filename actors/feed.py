@@ -29,6 +29,11 @@ class Deltas(Payload):
         return self.kind.type
 
 
+def delta_of(kind: type[TextDelta | ThinkingDelta], pieces: Sequence[str], text: str) -> Payload:
+    """`text` is the pieces, joined."""
+    return Deltas(kind, pieces, text) if len(pieces) > 1 else kind(text=text)
+
+
 Weighed = tuple[Event, int]  # with about how many bytes it holds
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve
 
 from callboard.actors.fallbacks import Route
-from callboard.actors.feed import Deltas
+from callboard.actors.feed import delta_of
 from callboard.actors.state.billing import Bill, bill
 from callboard.actors.state.transcript import CHARS_PER_TOKEN, Transcript
 from callboard.messages import events, exact_json
@@ -140,7 +140,7 @@ def _lengthen(
     if not (text := "".join(pieces)).isascii():
         text = "".join(pieces := list(map(clean, pieces)))
     block += text.encode()
-    return Deltas(kind, pieces, text) if len(pieces) > 1 else kind(text=text)
+    return delta_of(kind, pieces, text)
 
 
 def _with_all_digits(text: str, parsed: JsonObject) -> str | None:

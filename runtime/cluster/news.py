@@ -6,7 +6,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 
-from callboard.actors.feed import Deltas, Feed, Weighed
+from callboard.actors.feed import Deltas, Feed, Weighed, delta_of
 from callboard.actors.membership import Membership
 from callboard.messages import codec
 from callboard.messages.events import Event, StatusUpdate, TextDelta, ThinkingDelta
@@ -101,8 +101,7 @@ def _item(after: int, size: int, event: Event) -> Line | Pieces:
 def _event(session_id: str, item: Line | Pieces) -> Event | None:
     if isinstance(item, Pieces):
         kind = ThinkingDelta if item.is_thinking else TextDelta
-        text = "".join(item.pieces)
-        run = Deltas(kind, item.pieces, text) if item.pieces[1:] else kind(text=text)
+        run = delta_of(kind, item.pieces, "".join(item.pieces))
         return Event(session_id=session_id, seq=None, ts=item.ts, turn_id=item.turn_id, payload=run)
     if item.is_durable:
         return codec.decode(session_id, item.line)[1]
