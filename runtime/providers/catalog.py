@@ -101,11 +101,11 @@ class Catalog:
         from callboard.providers.http.transport import HttpPool
 
         self._transport = self._transport or HttpPool(self._reads)
-        model = HttpModel(endpoint, self._credentials, self._transport, self._memory(endpoint))
+        memory = self._memory(endpoint)
         if api_keys or headers:
-            return model
+            return HttpModel(endpoint, self._credentials, self._transport, memory)
         if not (self._shared and self._shared.is_for(endpoint)):
-            self._shared = model
+            self._shared = HttpModel(endpoint, self._credentials, self._transport, memory)
         return self._shared
 
     def _memory(self, endpoint: Endpoint) -> Memory:
