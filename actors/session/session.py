@@ -91,7 +91,7 @@ class Session(Actor[own.SessionMessage]):
         self._trial: asyncio.Future[None] | None = None  # it waits or runs as a suspect
         self._has_begun = False
         self._may_be_mended = False  # it is blocked, and what blocked it may have changed
-        self._resumed: Prompt | None = None  # which began the turn that was found open
+        self._go_on: Continue | None = None  # for the turn that was found open, until it is sent
 
         self._phase = Phase.OPEN
         self._phase_work: asyncio.Future[Any] | None = None
@@ -160,7 +160,7 @@ class Session(Actor[own.SessionMessage]):
             if loaded.is_orphan and prompt.source in ("parent", "task"):
                 self._queue.tell(commands.Withdraw(prompt.prompt_id, "orphaned"))
         turn = loaded.turn_state.turn
-        self._resumed = (
+        began_with = (
             self._subscribers.prompts.get(turn.prompt_ids[0]) if turn and turn.prompt_ids else None
         )
         if self._settings.refusal:  # the queue waits for a load that can do the work
@@ -172,20 +172,26 @@ class Session(Actor[own.SessionMessage]):
         self._has_begun = True
         self._kernel.tell(Start(self._queue))
         if turn and not self._settings.refusal:
-            self._continue_turn()
+            self._continue_turn(began_with)
         self._background.begin()
         self._wakes.update()
 
-    def _continue_turn(self) -> None:
-        """The repairs count its host's death, so they must be durable before it can cause one."""
+    def _continue_turn(self, began_with: Prompt | None) -> None:
+        self._go_on = Continue(began_with)
         if self._state.deaths.is_suspect and not self._settings.wiring.config.is_awaited:
             self._kernel.tell(Pause())
             alone = run_alone(
                 self._recovery.one_suspect, partial(self.address.tell, own.Admitted())
             )
-            self._trial = self.spawn(alone, partial(own.Finished, Nobody()))
+            self._trial = self.spawn(alone, lambda _: own.Admitted())
         else:
-            self._answer(self._kernel, Continue(self._resumed))
+            self._admit()
+
+    def _admit(self) -> None:
+        """The repairs count its host's death, so they must be durable before it can cause one."""
+        if self._go_on:
+            self._answer(self._kernel, self._go_on)
+        self._go_on = None
 
     def _end_trial(self) -> None:
         if self._trial:
@@ -257,7 +263,7 @@ class Session(Actor[own.SessionMessage]):
             case own.Begin(loaded):
                 self._begin(loaded)
             case own.Admitted():
-                self._answer(self._kernel, Continue(self._resumed))
+                self._admit()
             case commands.EndSubagents(session_ids):
                 self.spawn(
                     self._settings.wiring.end_subagents(session_ids),
