@@ -363,7 +363,7 @@ class Moved:
 
 @frozen
 class Admitted:
-    """No other suspect is running on this host, or the trial has ended before its time came."""
+    """No other suspect is running on this host."""
 
 
 @frozen

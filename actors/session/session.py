@@ -183,7 +183,7 @@ class Session(Actor[own.SessionMessage]):
             alone = run_alone(
                 self._recovery.one_suspect, partial(self.address.tell, own.Admitted())
             )
-            self._trial = self.spawn(alone, lambda _: own.Admitted())
+            self._trial = self.spawn(alone, partial(own.Finished, Nobody()))
         else:
             self._admit()
 
@@ -349,8 +349,9 @@ class Session(Actor[own.SessionMessage]):
         for event, _ in batch:
             if event.seq:
                 with_status |= self._state.apply(event)
-        if self._trial and (self._state.is_at_rest or not self._state.deaths.is_suspect):
+        if self._trial and (self._state.turn_only_waits or not self._state.deaths.is_suspect):
             self._end_trial()
+            self._admit()  # it may not have had its go
         if (
             self._settings.refusal
             and self._has_begun

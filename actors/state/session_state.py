@@ -343,6 +343,10 @@ class SessionState:
             return False
         if self.turn_id is None:
             return not (self.queued or self.restoring or self.owed_notices())
+        return self.turn_only_waits
+
+    @property
+    def turn_only_waits(self) -> bool:
         all_wait = self._calls.keys() <= self.waits.lasting_owners()
         return bool(self._calls) and all_wait and not (self._active or self._is_paused)
 

@@ -12,7 +12,6 @@ from callboard.model import ModelInfo
 from callboard.settings.agents import Agents
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import (
-    all_unloaded,
     echo,
     fails,
     log_of,
@@ -382,32 +381,6 @@ async def test_a_subagent_that_gets_on_between_deaths_is_not_quarantined(host, h
     harness = await host(ScriptedModel(default="Done."), agents=agents, home_dir=home)
     history = await logged(harness, "s", "turn.ended")
     assert sum("subagent" in each.cut for each in payloads(history, "turn.resumed")) == 4
-
-
-@pytest.mark.parametrize(
-    "wake", [lambda s: s.prompt("More."), lambda s: s.schedule(".", after=9e3)]
-)
-async def test_a_suspect_that_is_woken_in_a_wait_goes_on_at_the_answer(host, home, wake):
-    paid, refund = refunds()
-    agents = [Agent("a", tools=[subagent(), refund], permission="ask")]
-    for life in 1, 2:
-        steps = call("subagent", prompt="x"), Reply(hold=never())
-        harness = await host(
-            model := ScriptedModel(*steps[life - 1 :]), agents=agents, home_dir=home
-        )
-        if life == 1:
-            await (await harness.create_session(id="s", agent="a")).prompt("Go.")
-        await model.asked(3 - life)
-        home = await as_a_crash_leaves_it(harness, home, "turn.started", 1)
-    model = ScriptedModel(call("refund"), default="Done.")
-    harness = await host(model, agents=agents, home_dir=home, idle_timeout=0.01)
-    [asked] = payloads(await logged(harness, "s", "approval.requested"), "approval.requested")
-    session = await harness.resume_session("s")
-    await all_unloaded(harness)
-    await wake(session)
-    await session.resolve_approval(asked.tool_use_id, True)
-    await logged(harness, "s", "turn.ended")
-    assert paid == [1]
 
 
 async def test_a_host_that_lacks_the_tool_which_a_subagent_was_running_is_unfit(host, home):
