@@ -271,8 +271,8 @@ class FileStore(KeepsBookmarks):
             with self._translating_errors(session_id), ExitStack() as undo:
                 is_marked = new and await self._claims.take(claim, 0, new)
                 file, last_seq, repair = await to_completion(self._threads.run(lock, undo))
-                if not is_marked:
-                    await self._claims.take(claim, file.size)
+                if not is_marked:  # a mark that outlasted the lock could replace the next holder's
+                    await to_completion(self._claims.take(claim, file.size))
                 log = FileLog(file, self._writer(session_id), claim, self._claims, self._held)
                 undo.pop_all()
         except BaseException:

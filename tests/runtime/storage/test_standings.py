@@ -5,6 +5,7 @@ import errno
 import os
 import random
 import re
+import threading
 
 import pytest
 
@@ -16,6 +17,7 @@ from callboard.storage.file_store import FileStore
 from callboard.storage.migration import migrate
 from callboard.threads.pools import Threads
 from tests.runtime.storage.logs import DONE, Writer, begun, doomed_host, due, listed, prompt, stored
+from tests.support import fails
 
 
 async def test_sessions_are_found_by_state_words_and_last_activity(stores, monkeypatch):
@@ -148,6 +150,27 @@ async def test_a_cancelled_open_leaves_no_mark(stores, steps):
     else:
         await opening.result().log.close()
     assert await due(store) == [("s", 0, 2)]
+
+
+async def test_a_cancelled_open_keeps_its_lock_until_its_mark_is_written(stores, monkeypatch):
+    def slow_write(takes, updates):
+        loop.call_soon_threadsafe(is_writing.set)
+        may_write.wait()
+        return write(takes, updates)
+
+    leaving, rival, loop = stores(), stores(), asyncio.get_running_loop()
+    await stored(rival, "a")
+    is_writing, may_write, write = asyncio.Event(), threading.Event(), leaving._index.write
+    monkeypatch.setattr(leaving._index, "write", slow_write)
+    opening = asyncio.create_task(leaving.open(Reopen(session_id="a", visit=id)))
+    await is_writing.wait()
+    opening.cancel()
+    try:
+        with fails("session.locked"):  # or that mark would replace the rival's, and hide its work
+            await rival.open(Reopen(session_id="a", visit=id))
+    finally:
+        may_write.set()
+        await asyncio.wait([opening])
 
 
 async def test_what_a_deleted_session_said_is_not_left_in_the_index(stores, home):
