@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
 from functools import partial
 from typing import assert_never
 from weakref import WeakValueDictionary
@@ -137,6 +138,8 @@ class Guardian(Actor[GuardianMessage]):
         self._closers: list[Reply[None]] = []
         self._deadlines: list[asyncio.TimerHandle] = []
         self._shutdown: asyncio.Future[None] | None = None
+        self._is_shutting_down = asyncio.Event()
+        self._lookout = dispatcher.loop.create_task(self._close_with_loop(), context=Context())
 
     def receive(self, message: GuardianMessage) -> None:
         match message:
@@ -258,10 +261,26 @@ class Guardian(Actor[GuardianMessage]):
         patience = drain + CLOSE_DEADLINE + CLOSE_EACH * len(self._sessions)
         self._deadlines.append(self.after(patience, _Overdue()))
 
+    async def _close_with_loop(self) -> None:
+        """A loop that ends, as at `sys.exit`, cancels every task. The sessions would log that as
+        failures of their models and tools, so first they must stop writing, as if the host died.
+        """
+        try:
+            await self._is_shutting_down.wait()
+        except asyncio.CancelledError:
+            for session in self._sessions.values():
+                session.address.tell(Crashed(harness_closed()))
+                session.address.tell(Close(Nobody(), handover=True))
+            closed = self.address.ask(Close, 0)
+            self.dispatcher.hurry()
+            await asyncio.wait([closed])
+            raise
+
     def _shut_down(self) -> None:
         while self._deadlines:
             self._deadlines.pop().cancel()
         if not self._shutdown:
+            self._is_shutting_down.set()
             self._shutdown = self.spawn(self._release(), _ShutDown)
 
     async def _release(self) -> None:

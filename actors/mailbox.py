@@ -59,6 +59,10 @@ class Dispatcher:
         if idle:
             self._drain()
 
+    def hurry(self) -> None:
+        """Handle all that is ready now, ahead of the loop's other callbacks. Not for a handler."""
+        self._drain()
+
     def _drain(self) -> None:
         self.rounds += 1
         try:

@@ -101,6 +101,7 @@ SupervisorMessage = (
     | UnloadNow
     | GetConfig
     | Close
+    | Crashed
     | session.ToSupervisor
     | _Retry
     | _Idle
@@ -181,6 +182,8 @@ class Supervisor(Actor[SupervisorMessage]):
                 reply.tell(False)
             case Close():
                 self._close(message)
+            case Crashed(error):
+                self.crashed(error)
             case _ if isinstance(message, session.Request):
                 self._serve(message)
             case _:

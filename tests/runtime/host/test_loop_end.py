@@ -1,0 +1,63 @@
+"""A program that exits from a signal's handler has all its tasks cancelled by `asyncio.run`."""
+
+import asyncio
+import sys
+
+import pytest
+
+from callboard import Agent, Harness, subagent, tool
+from callboard.testing import Reply, ScriptedModel, call
+from tests.support import logged, never, payloads
+
+NAMES = "abcdefgh"  # several, since tasks are cancelled in no set order
+
+
+@pytest.mark.parametrize("store", ["files", "postgres"])
+@pytest.mark.parametrize(
+    ("calls", "result", "kind"),
+    [
+        ([], "outcome", "turn.ended"),
+        ([call("fetch")], "stop_reason", "tool.completed"),
+        ([call("subagent", prompt="Help.")], "stop_reason", "tool.completed"),
+        ([call("aside", prompt="Help.")], "status", "subagent.reported"),
+    ],
+    ids=["a request", "a call", "a subagent", "a background subagent"],
+)
+def test_the_next_host_carries_on_what_an_exit_cut(calls, result, kind, store, request):
+    async def stall_if_first_host():
+        if stalled is not None:
+            stalled.append(1)
+            if len(stalled) == len(NAMES):
+                asyncio.get_running_loop().call_soon(sys.exit)
+            await never().wait()
+
+    @tool(idempotent=True)
+    async def fetch() -> None:
+        await stall_if_first_host()
+
+    async def step(asked):
+        if calls and asked.messages[0].text == "Go.":
+            return Reply("Done.") if asked.messages[1:] else Reply(calls=calls)
+        await stall_if_first_host()
+        return Reply("Done.")
+
+    def host():
+        agents = [Agent("a", tools=[fetch, subagent(), subagent(name="aside", background=True)])]
+        model = ScriptedModel(default=step)
+        return Harness(model=model, agents=agents, permission="allow", store=url)
+
+    async def first_host():
+        async with host() as harness:
+            for name in NAMES:
+                await (await harness.create_session(id=name, agent="a")).prompt("Go.")
+            await never().wait()
+
+    async def next_host():
+        async with host() as harness:
+            return [payloads(await logged(harness, name, kind), kind)[0] for name in NAMES]
+
+    url, stalled = request.getfixturevalue("url") if store == "postgres" else None, []
+    with pytest.raises(SystemExit):
+        asyncio.run(first_host())
+    stalled = None
+    assert {getattr(each, result) for each in asyncio.run(next_host())} <= {"done", "completed"}
