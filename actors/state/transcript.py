@@ -7,6 +7,7 @@ has its result, so no sequence of events can part a call from its result.
 from __future__ import annotations
 
 import re
+from itertools import islice, takewhile
 from typing import Any
 
 from callboard.actors.state import restoring, typed_output
@@ -62,6 +63,11 @@ class Transcript:
         """The latest count of a whole request, plus an estimate for what has been added since."""
         tokens, weight = self._counted or (preamble_chars // CHARS_PER_TOKEN, 0)
         return tokens + (self.weight - weight) // CHARS_PER_TOKEN
+
+    def unanswered(self, prompts: int) -> int:
+        """How many of the last so many prompts have no reply, not even one that was cut short."""
+        last = islice(reversed(self.messages), prompts)
+        return len([*takewhile(lambda message: isinstance(message, UserMessage), last)])
 
     def apply(self, payload: Payload) -> None:
         match payload:  # the commonest come first: a resume tries them in turn

@@ -35,7 +35,7 @@ class Spent:
 class Turn:
     id: str | None
     prompt_ids: list[str] = Factory(list)
-    unanswered: int = 0  # its prompts at the end of the transcript
+    unanswered: int = 0  # its prompts since the last request that completed
     steps: int = 0
     delegated_steps: int = 0  # those of its subagents
     usage: Usage = Usage()

@@ -247,7 +247,7 @@ class TurnState:
         failed = FailedTurn(
             code=code,
             first=turn.first,
-            unanswered=turn.unanswered,
+            unanswered=self.transcript.unanswered(turn.unanswered),
             output_schema=turn.output_schema,
         )
         self._failed = failed.taking_out(self.transcript, self._proven, before)
@@ -318,7 +318,7 @@ class TurnState:
         return compaction.Gauge.of(self.transcript, preamble_chars, model.context_window)
 
     def plan(self, gauge: compaction.Gauge, reason: CompactionReason) -> compaction.Plan | None:
-        unanswered = self.turn.unanswered if self.turn else 0
+        unanswered = self.transcript.unanswered(self.turn.unanswered if self.turn else 0)
         plan = compaction.plan(self.transcript.messages, unanswered, gauge, reason)
         return plan if reason == "manual" or plan.is_worthwhile else None
 
