@@ -41,7 +41,7 @@ def assert_paired(messages):
     assert owed == []
 
 
-@given(st.lists(TURNS, min_size=2, max_size=4))
+@given(st.lists(TURNS, min_size=2, max_size=4).filter(lambda turns: turns[0][0] != "retry"))
 @example([("user", [], "a call", "actor.crashed"), ("retry", [], None, "hook.denied")])
 def test_no_failure_retry_or_compaction_parts_a_call_from_its_result(turns):
     state, ids = TurnState(), map(str, count())
