@@ -20,12 +20,13 @@ class Lookups:
     def holder(self, session_id: str) -> asyncio.Future[Holder]:
         """It never joins a question that is under way, whose answer may be out of date."""
         self._waiting.append((session_id, answer := Promise[Holder]()))
-        self._working = self._working or asyncio.create_task(self._work(), context=Context())
+        if self._working is None or self._working.done():
+            self._working = asyncio.create_task(self._work(), context=Context())
         return answer.future
 
     async def finish(self) -> None:
         if self._working:
-            await self._working
+            await asyncio.wait([self._working])
 
     async def _work(self) -> None:
         while asked := self._waiting:
@@ -41,4 +42,3 @@ class Lookups:
                     answer.tell(holder)
                 else:
                     answer.fail(not_found(session_id))
-        self._working = None

@@ -118,13 +118,14 @@ class Writer:
         loop = asyncio.get_running_loop()
         job = _Job(claim, batch, Promise(), loop.time())
         self._jobs.append(job)
-        self._working = self._working or loop.create_task(self._work(), context=Context())
+        if self._working is None or self._working.done():
+            self._working = loop.create_task(self._work(), context=Context())
         return job.done.future
 
     async def close(self) -> None:
         await self._connection.close()
         if self._working:
-            await self._working
+            await asyncio.wait([self._working])
 
     def _lapsed(self) -> None:
         self._connection.cut()
@@ -132,18 +133,15 @@ class Writer:
             claim.lose()
 
     async def _work(self) -> None:
-        try:
-            while jobs := self._round():
-                try:
-                    if jobs[0].batch:
-                        await self._append(jobs)
-                    else:
-                        await self._release(jobs)
-                except CallboardError as error:
-                    self._jobs[:0] = [job for job in jobs if self._is_retried(job, error)]
-                    await asyncio.sleep(PAUSE if error.retryable else 0)
-        finally:
-            self._working = None
+        while jobs := self._round():
+            try:
+                if jobs[0].batch:
+                    await self._append(jobs)
+                else:
+                    await self._release(jobs)
+            except CallboardError as error:
+                self._jobs[:0] = [job for job in jobs if self._is_retried(job, error)]
+                await asyncio.sleep(PAUSE if error.retryable else 0)
 
     def _round(self) -> list[_Job]:
         """The oldest job and others of its kind. A release never passes its claim's append."""

@@ -100,7 +100,7 @@ class Claims:
             self._write_now()
 
     def _write_now(self) -> None:
-        if not self._writing:
+        if not self._writing or self._writing.done():  # cancelled before its first step
             self._writing = asyncio.create_task(self._write_all(), context=Context())
 
     async def _write_all(self) -> None:

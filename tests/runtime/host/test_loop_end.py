@@ -61,3 +61,26 @@ def test_the_next_host_carries_on_what_an_exit_cut(calls, result, kind, store, r
         asyncio.run(first_host())
     stalled = None
     assert {getattr(each, result) for each in asyncio.run(next_host())} <= {"done", "completed"}
+
+
+@pytest.mark.parametrize("store", ["files", "postgres"])
+@pytest.mark.parametrize("steps", range(4))
+def test_a_harness_that_is_left_open_closes_with_its_loop(steps, store, request, caplog):
+    """Within so few steps, the store's own tasks are cancelled before they have begun."""
+
+    async def leave():
+        await (harness := Harness(model=ScriptedModel(default="Hi."), store=url)).start()
+        session = await harness.create_session(id="s")
+        await session.run("Hi.")
+        left.extend(map(asyncio.create_task, [harness.list_sessions(), session.set_name("Left")]))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+
+    async def go_on():
+        async with Harness(model=ScriptedModel("Again."), store=url) as harness:
+            return (await (await harness.resume_session("s")).run("And?")).text
+
+    url, left = request.getfixturevalue("url") if store == "postgres" else None, []
+    asyncio.run(leave())
+    assert caplog.messages == []
+    assert asyncio.run(go_on()) == "Again."
