@@ -68,6 +68,7 @@ async def test_the_asyncapi_document_describes_the_frames_that_really_pass(serve
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 async def test_schemathesis_finds_no_server_error_and_no_mismatch(serve, tmp_path):
     """Half the runs are on a session that exists, so that they get past the 404."""
     api = await serve(default="Fine.")
