@@ -104,7 +104,7 @@ async def test_a_format_1_log_opens_whole_and_is_upgraded_only_by_a_new_event(ho
     assert (upgrade["type"], upgrade["payload"]["format"]) == ("session.created", 2)
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(3_600 if os.environ.get("SOAK") else 600)
 @pytest.mark.parametrize(
     "sample", [SAMPLE, pytest.param(SAMPLE_2, marks=pytest.mark.slow)], ids=["format 1", "format 2"]
 )
