@@ -49,6 +49,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.served
 	$(BIN)/python -m bench.streams
 	$(BIN)/python -m bench.failover
+	$(BIN)/python -m bench.poolers
 	$(BIN)/python -m bench.at_rest
 	$(BIN)/python -m bench.waiting
 	$(BIN)/python -m bench.long_session

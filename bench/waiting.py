@@ -1,4 +1,4 @@
-"""What sessions cost while they wait: memory, descriptors, start-up, a wake, and timers' lateness.
+"""What sessions cost while they wait: memory, descriptors, start-up, a wake, and lateness.
 
 python -m bench.waiting [SCALE [files | postgres]]
 
@@ -187,7 +187,7 @@ async def timers(place: Place, sample: list[Event], count: int) -> None:
             session_id = (await anext(fired)).session_id
             late.append(1000 * (time.time() - due.pop(session_id)))
     cuts = statistics.quantiles(late, n=100, method="inclusive")
-    name = f"From due to durable, of {count:,} timers in {SPREAD} s on unloaded sessions"
+    name = f"From due to durable, of {count:,} schedules in {SPREAD} s on unloaded sessions"
     row(name, f"{cuts[49]:,.0f} ms at p50, {cuts[98]:,.0f} ms at p99")
 
 
