@@ -1,3 +1,4 @@
+import asyncio
 import gc
 
 import pytest
@@ -57,11 +58,14 @@ async def test_abandoned_sessions_leave_nothing_behind(host):
         for _ in range(count):
             await (await harness.create_session()).run("go")
         await all_unloaded(harness)
-        tasks, _, files, children = footprint()
-        return tasks, files, children, sum(type(x) is Supervisor for x in gc.get_objects())
+        _, _, files, children = footprint()
+        return files, children, sum(type(x) is Supervisor for x in gc.get_objects())
 
     harness = await host(ScriptedModel(default="ok"), idle_timeout=BRIEF, durability="os")
-    assert await abandon(1) == await abandon(200)
+    before, tasks = await abandon(1), footprint()[0]
+    assert await abandon(200) == before
+    while footprint()[0] > tasks:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)  # a search for work or a write to the index may be under way
 
 
 async def test_tools_that_no_log_can_hold_outlast_the_last_handle(host):
