@@ -35,7 +35,7 @@ from callboard.messages.commands import (
     Terminate,
     Write,
 )
-from callboard.messages.errors import CallboardError
+from callboard.messages.errors import CallboardError, harness_closed
 
 KILL_GRACE = 1.0  # seconds between TERM and KILL
 MAX_UNREAD_CHARS = 256_000
@@ -182,6 +182,8 @@ class ProcessSession(Actor[ProcessMessage]):
                     self.after(KILL_GRACE, _Escalate())
             case _Escalate():
                 self._process.signal(SIGKILL)
+            case _Ended(asyncio.CancelledError()):  # the loop is ending
+                self.crashed(harness_closed())
             case _Ended(code):
                 if isinstance(code, BaseException):
                     raise RuntimeError(f"lost track of {self._id}: {code!r}") from code

@@ -170,7 +170,9 @@ class Background:
         self, child: Subagent, report: events.SubagentReported | BaseException | None
     ) -> None:
         run = self._runs[child.id]
-        if isinstance(report, BaseException):
+        if self._closed and isinstance(report, asyncio.CancelledError):  # the loop is ending
+            report = None
+        elif isinstance(report, BaseException):
             text = reported(f"The subagent {child.id}", report)
             report = events.SubagentReported(
                 session_id=child.id, tool_use_ids=tuple(child.prompts), status="failed", text=text

@@ -398,7 +398,7 @@ class Session(Actor[own.SessionMessage]):
         if self.address.stopped:
             return
         self._failure = self._failure or error
-        if self._lease and error.code == "actor.crashed":  # it would crash the next host too
+        if self._lease and self._failure.code == "actor.crashed":  # it would crash the next host
             self._lease.park()
         self._supervisor.tell(own.Failing())
         self._kernel.tell(commands.Crashed(error))  # it may be waiting for a dead queue

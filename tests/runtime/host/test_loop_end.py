@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
-from callboard import Agent, Harness, subagent, tool
+from callboard import Agent, Harness, coding_tools, subagent, tool
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import logged, never, payloads
 
 NAMES = "abcdefgh"  # several, since tasks are cancelled in no set order
+COMMAND = call("exec_command", cmd="sleep 600", yield_time_ms=0)
 
 
 @pytest.mark.parametrize("store", ["files", "postgres"])
@@ -20,10 +21,11 @@ NAMES = "abcdefgh"  # several, since tasks are cancelled in no set order
         ([call("fetch")], "stop_reason", "tool.completed"),
         ([call("subagent", prompt="Help.")], "stop_reason", "tool.completed"),
         ([call("aside", prompt="Help.")], "status", "subagent.reported"),
+        ([COMMAND], "outcome", "turn.ended"),
     ],
-    ids=["a request", "a call", "a subagent", "a background subagent"],
+    ids=["a request", "a call", "a subagent", "a background subagent", "a command"],
 )
-def test_the_next_host_carries_on_what_an_exit_cut(calls, result, kind, store, request):
+def test_the_next_host_carries_on_what_an_exit_cut(calls, result, kind, store, request, caplog):
     async def stall_if_first_host():
         if stalled is not None:
             stalled.append(1)
@@ -36,13 +38,16 @@ def test_the_next_host_carries_on_what_an_exit_cut(calls, result, kind, store, r
         await stall_if_first_host()
 
     async def step(asked):
-        if calls and asked.messages[0].text == "Go.":
-            return Reply("Done.") if asked.messages[1:] else Reply(calls=calls)
-        await stall_if_first_host()
+        is_parent = calls and asked.messages[0].text == "Go."
+        if is_parent and not asked.messages[1:]:
+            return Reply(calls=calls)
+        if not is_parent or COMMAND in calls:
+            await stall_if_first_host()
         return Reply("Done.")
 
     def host():
-        agents = [Agent("a", tools=[fetch, subagent(), subagent(name="aside", background=True)])]
+        helpers = subagent(), subagent(name="aside", background=True)
+        agents = [Agent("a", tools=[fetch, *helpers, *coding_tools()])]
         model = ScriptedModel(default=step)
         return Harness(model=model, agents=agents, permission="allow", store=url)
 
@@ -61,6 +66,7 @@ def test_the_next_host_carries_on_what_an_exit_cut(calls, result, kind, store, r
         asyncio.run(first_host())
     stalled = None
     assert {getattr(each, result) for each in asyncio.run(next_host())} <= {"done", "completed"}
+    assert caplog.messages == []
 
 
 @pytest.mark.parametrize("store", ["files", "postgres"])
