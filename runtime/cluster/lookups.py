@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from contextvars import Context
 
 from callboard.actors.mailbox import Promise
 from callboard.actors.membership import Holder, Membership
+from callboard.actors.worker import Worker
 from callboard.messages.errors import not_found
 
 
@@ -15,18 +15,16 @@ class Lookups:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._waiting: list[tuple[str, Promise[Holder]]] = []
-        self._working: asyncio.Task[None] | None = None
+        self._worker = Worker(self._work)
 
     def holder(self, session_id: str) -> asyncio.Future[Holder]:
         """It never joins a question that is under way, whose answer may be out of date."""
         self._waiting.append((session_id, answer := Promise[Holder]()))
-        if self._working is None or self._working.done():
-            self._working = asyncio.create_task(self._work(), context=Context())
+        self._worker.start()
         return answer.future
 
     async def finish(self) -> None:
-        if self._working:
-            await asyncio.wait([self._working])
+        await self._worker.wait()
 
     async def _work(self) -> None:
         while asked := self._waiting:

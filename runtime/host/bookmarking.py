@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable
-from contextvars import Context
 from functools import partial
 
 from attrs import define, evolve
@@ -13,6 +12,7 @@ from attrs import define, evolve
 from callboard.actors.ports import Batch, Log, LogStore, OpenLog
 from callboard.actors.state.fold import Extent, Fold
 from callboard.actors.state.transcript import Transcript
+from callboard.actors.worker import Worker
 from callboard.storage import bookmarks
 from callboard.storage.bookmarks import KeepsBookmarks
 
@@ -27,7 +27,7 @@ class Bookmarker:
     def __init__(self, store: LogStore) -> None:
         self._store = store
         self._wanted: dict[str, int] = {}  # how far each session's log is durable
-        self._working: asyncio.Task[None] | None = None
+        self._worker = Worker(self._work)
 
     def watch(self, opened: OpenLog, fold: Fold) -> OpenLog:
         if not isinstance(self._store, KeepsBookmarks):
@@ -38,16 +38,14 @@ class Bookmarker:
 
     def move(self, session_id: str, until: int) -> None:
         self._wanted[session_id] = until
-        if self._working is None or self._working.done():
-            self._working = asyncio.create_task(self._work(), context=Context())
+        self._worker.start()
 
     async def close(self) -> None:
-        if self._working:
-            try:
-                await asyncio.wait([self._working], timeout=PATIENCE)
-            finally:
-                self._working.cancel()
-            await asyncio.wait([self._working], timeout=PATIENCE)  # else the store's close ends it
+        try:
+            await self._worker.wait(PATIENCE)
+        finally:
+            self._worker.cancel()
+        await self._worker.wait(PATIENCE)  # else the store's close ends it
 
     async def _work(self) -> None:
         assert isinstance(self._store, KeepsBookmarks)

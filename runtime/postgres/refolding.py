@@ -6,15 +6,14 @@ standing is stored only if its log has not grown meanwhile, so any number of hos
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
-from contextvars import Context
 from typing import Any, NamedTuple
 
 from callboard.actors.ports import Page, Standing
 from callboard.actors.state.session_state import REPLICAS, SessionState
+from callboard.actors.worker import Worker
 from callboard.messages.errors import CallboardError, describe
 from callboard.messages.json_safe import to_json
 from callboard.postgres import standings
@@ -65,17 +64,15 @@ class Refolder:
     ) -> None:
         self._run, self._pages = run, pages
         self._unreadable: set[int] = set()  # keys, left for a host that can read their logs
-        self._working: asyncio.Task[None] | None = None
+        self._worker = Worker(self._work)
 
     def start(self) -> None:
         """Refold in the background, a batch at a time, all the sessions that no host has."""
-        if self._working is None or self._working.done():
-            self._working = asyncio.create_task(self._work(), context=Context())
+        self._worker.start()
 
     async def close(self) -> None:
-        if self._working:
-            self._working.cancel()
-            await asyncio.wait([self._working])
+        self._worker.cancel()
+        await self._worker.wait()
 
     async def refold(self, sessions: Iterable[Stale]) -> dict[int, Standing]:
         """Return their standings by key, but for those that are gone or cannot be read."""

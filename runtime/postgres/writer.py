@@ -9,12 +9,12 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Callable
-from contextvars import Context
 
 from attrs import frozen
 
 from callboard.actors.mailbox import Promise
 from callboard.actors.ports import Batch, Standing
+from callboard.actors.worker import Worker
 from callboard.messages.errors import CallboardError, session_moved
 from callboard.messages.json_safe import to_json
 from callboard.postgres import standings
@@ -109,7 +109,7 @@ class Writer:
         self.claims: dict[str, Claim] = {}
         self._connection = connection
         self._jobs: list[_Job] = []
-        self._working: asyncio.Task[None] | None = None
+        self._worker = Worker(self._work)
         presence.on_lapse.append(self._lapsed)
 
     def add(self, claim: Claim, batch: Batch | None) -> asyncio.Future[None]:
@@ -118,14 +118,12 @@ class Writer:
         loop = asyncio.get_running_loop()
         job = _Job(claim, batch, Promise(), loop.time())
         self._jobs.append(job)
-        if self._working is None or self._working.done():
-            self._working = loop.create_task(self._work(), context=Context())
+        self._worker.start()
         return job.done.future
 
     async def close(self) -> None:
         await self._connection.close()
-        if self._working:
-            await asyncio.wait([self._working])
+        await self._worker.wait()
 
     def _lapsed(self) -> None:
         self._connection.cut()

@@ -13,6 +13,7 @@ from contextvars import Context
 from attrs import define, field
 
 from callboard.actors.mailbox import Promise
+from callboard.actors.worker import Worker
 from callboard.messages.errors import CallboardError
 from callboard.storage.index import Index, Take, Update
 from callboard.storage.rows import Folded, Progress, logger
@@ -40,7 +41,7 @@ class Claims:
         self._takes: list[tuple[Take, Promise[bool]]] = []
         self._changed: dict[Claim, None] = {}
         self._flushers: list[Promise[None]] = []
-        self._writing: asyncio.Task[None] | None = None
+        self._worker = Worker(self._write_all)
         self._timer: asyncio.TimerHandle | None = None
         self._is_closed = False
 
@@ -48,7 +49,7 @@ class Claims:
         """Mark its row durably. With `new`, that is done only if its folder was not there."""
         claim.is_taken, answer = True, Promise[bool]()
         self._takes.append((Take(claim.session_id, claim.token, size, new), answer))
-        self._write_now()
+        self._worker.start()
         is_right = await answer.future
         if not is_right:
             claim.must_fold, claim.is_taken = True, not new
@@ -77,9 +78,9 @@ class Claims:
 
     async def flush(self) -> None:
         """Wait for one try at writing all that is noted. What fails is tried again later."""
-        if self._changed or self._writing:
+        if self._changed or self._worker.is_working:
             self._flushers.append(flushed := Promise[None]())
-            self._write_now()
+            self._worker.start()
             await flushed.future
 
     async def close(self) -> None:
@@ -97,18 +98,11 @@ class Claims:
         self._timer = None
         if self._changed:
             self._flushers.append(Promise())
-            self._write_now()
-
-    def _write_now(self) -> None:
-        if not self._writing or self._writing.done():  # cancelled before its first step
-            self._writing = asyncio.create_task(self._write_all(), context=Context())
+            self._worker.start()
 
     async def _write_all(self) -> None:
-        try:
-            while self._takes or self._flushers:
-                await self._write()
-        finally:
-            self._writing = None
+        while self._takes or self._flushers:
+            await self._write()
 
     async def _write(self) -> None:
         takes = [(take, answer) for take, answer in self._takes if answer.wanted]

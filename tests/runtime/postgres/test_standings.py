@@ -50,7 +50,7 @@ async def due(store, *carriers, limit=100):
 
 async def refolded(*stores):
     await asyncio.gather(*map(due, stores))
-    await asyncio.gather(*(each._refolder._working for each in stores if each._refolder._working))
+    await asyncio.gather(*(each._refolder._worker.wait() for each in stores))
 
 
 async def states(store, **filters):

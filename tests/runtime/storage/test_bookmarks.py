@@ -95,13 +95,13 @@ async def test_a_live_sessions_bookmark_follows_it_and_shrinks_at_a_compaction(s
         return "a note"
 
     async def bookmark():
-        await harness._host.bookmarker._working
+        await harness._host.bookmarker._worker.wait()
         return await harness._host.store.fold("s", 10**6)
 
     async with harness_on(store) as harness:
         session = await harness.create_session(id="s", summarizer=summarize)
         await session.run("short")
-        assert harness._host.bookmarker._working is None
+        assert harness._host.bookmarker._worker._task is None
         for text in PROMPTS:
             await session.run(text * 3_000)
         assert (await bookmark()).skipped >= 20
