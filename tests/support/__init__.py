@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from callboard import CallboardError, Limits
-from callboard.model import AssistantMessage, Text, ToolMessage, UserMessage
+from callboard.model import AssistantMessage, Text, ToolCall, ToolMessage, UserMessage
 from callboard.sandbox import Bubblewrap
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +25,15 @@ QUICK = Limits(retry_delay=0.001)
 async def echo(text: str) -> str:
     """Return the text."""
     return text
+
+
+def assert_paired(messages):
+    """Each call is answered by the very next message, and nothing else is."""
+    owed = []
+    for message in messages:
+        assert [result.call_id for result in getattr(message, "results", ())] == owed
+        owed = [each.id for each in getattr(message, "blocks", ()) if isinstance(each, ToolCall)]
+    assert owed == []
 
 
 def picture(size=(8, 8), kind="PNG"):

@@ -5,7 +5,8 @@ from hypothesis import example, given, strategies as st
 from callboard import events
 from callboard.actors.state.turn_state import TurnState
 from callboard.messages.errors import ErrorInfo
-from callboard.model import ModelInfo, ToolCall
+from callboard.model import ModelInfo
+from tests.support import assert_paired
 
 CODES = ["actor.crashed", "hook.denied", "model.context_overflow", "model.refused"]
 TURNS = st.tuples(
@@ -31,14 +32,6 @@ def payloads_of(source, steps, cut, code, ids):
         yield events.ToolRequested(tool_use_id=(key := next(ids)), tool_name="act", input={})
         yield events.ToolCancelled(tool_use_id=key, reason="resume-recovery", model_text="No.")
     yield events.TurnEnded(outcome="failed", error=ErrorInfo(code=code, message="."))
-
-
-def assert_paired(messages):
-    owed = []
-    for message in messages:
-        assert [result.call_id for result in getattr(message, "results", ())] == owed
-        owed = [each.id for each in getattr(message, "blocks", ()) if isinstance(each, ToolCall)]
-    assert owed == []
 
 
 @given(st.lists(TURNS, min_size=2, max_size=4).filter(lambda turns: turns[0][0] != "retry"))

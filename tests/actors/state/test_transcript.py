@@ -2,7 +2,8 @@ from hypothesis import given, strategies as st
 
 from callboard import events
 from callboard.actors.state.transcript import Transcript
-from callboard.model import AssistantMessage, Text, ToolCall, ToolMessage
+from callboard.model import AssistantMessage, Text, ToolMessage
+from tests.support import assert_paired
 
 IDS = st.sampled_from("abcdefgh")
 TEXTS = st.sampled_from(["", " ", "text"])
@@ -29,12 +30,9 @@ def test_no_sequence_of_events_parts_a_call_from_its_result(payloads):
                 continue  # the kernel never repeats an id
             requested.add(payload.tool_use_id)
         transcript.apply(payload)
-    owed = []
+    assert_paired(transcript.messages)
     for message in transcript.messages:
         answered = message.results if isinstance(message, ToolMessage) else ()
-        assert [result.call_id for result in answered] == owed
         assert all(result.text.strip() for result in answered)
         blocks = message.blocks if isinstance(message, AssistantMessage) else ()
         assert all(block.text.strip() for block in blocks if isinstance(block, Text))
-        owed = [block.id for block in blocks if isinstance(block, ToolCall)]
-    assert owed == []
