@@ -19,11 +19,17 @@ class Worker:
         return self._task is not None and not self._task.done()
 
     def start(self) -> None:
-        if not self.is_working:  # it serves all callers, so it takes none's context variables
-            self._task = asyncio.create_task(self._work(), context=Context())
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._work(), context=Context())  # not one caller's
+        elif self._task.cancelling():  # by a loop that is ending, so it will not see the new work
+            self._task.add_done_callback(self._start_again)
+
+    def _start_again(self, _: object) -> None:
+        self.start()
 
     def cancel(self) -> None:
         if self._task:
+            self._task.remove_done_callback(self._start_again)
             self._task.cancel()
 
     async def wait(self, seconds: float | None = None) -> None:
