@@ -2,6 +2,7 @@ import asyncio
 import gc
 import random
 import sys
+from abc import ABCMeta
 from collections import Counter
 from contextlib import suppress
 
@@ -29,6 +30,13 @@ def no_kill_grace(monkeypatch):
 
 
 def census():
+    """Live objects by type, without what `isinstance` remembers.
+
+    That is two objects for each abstract class, some 200 in all, whenever it meets a new type,
+    and a rare path may bring one at any time.
+    """
+    for abstract in [found for found in gc.get_objects() if issubclass(type(found), ABCMeta)]:
+        abstract._abc_caches_clear()
     gc.collect()
     return Counter(map(type, gc.get_objects()))
 
@@ -67,6 +75,8 @@ async def test_a_thousand_cycles_leave_nothing_behind(work):
                 cancelled += task.cancel()
             with suppress(asyncio.CancelledError):
                 await task
+        await cycle(1)  # so that each count follows the same kind of cycle
+        del task
         return cancelled, footprint(), census(), sys.getallocatedblocks()
 
     _, before, objects, blocks = await cycles(50)
@@ -74,8 +84,8 @@ async def test_a_thousand_cycles_leave_nothing_behind(work):
     assert cancelled
     assert after == before
     assert piled_up(objects, more_objects) == []
-    # Under one object a cycle. Cancelled timers and the ABC caches add some hundreds, then stop.
-    assert more_objects.total() - objects.total() < 1_000
+    # Well under one object a cycle. Cancelled timers, which asyncio drops in batches, add 200.
+    assert more_objects.total() - objects.total() < 600
     assert more_blocks - blocks < 2_000
 
 
