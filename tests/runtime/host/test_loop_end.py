@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from callboard import Agent, Harness, coding_tools, subagent, tool
+from callboard.actors.turn.turn_kernel import TurnKernel
+from callboard.messages.commands import Crashed
 from callboard.testing import Reply, ScriptedModel, call
 from tests.support import logged, never, payloads
 
@@ -67,6 +69,30 @@ def test_the_next_host_carries_on_what_an_exit_cut(calls, result, kind, store, r
     stalled = None
     assert {getattr(each, result) for each in asyncio.run(next_host())} <= {"done", "completed"}
     assert caplog.messages == []
+
+
+def test_a_bug_that_follows_an_exit_does_not_park_the_session(url, monkeypatch, crashes):
+    def fail_on_the_way_out(kernel, message, receive=TurnKernel.receive):
+        if isinstance(message, Crashed):
+            raise RuntimeError("a bug")
+        receive(kernel, message)
+
+    async def first_host():
+        model = ScriptedModel(Reply(hold=never()))
+        async with Harness(model=model, agents=[Agent("a")], store=url) as harness:
+            await (await harness.create_session(id="s", agent="a")).prompt("Go.")
+            await model.asked()
+            asyncio.get_running_loop().call_soon(sys.exit)
+            await never().wait()
+
+    async def next_host():
+        async with Harness(model=ScriptedModel("Done."), agents=[Agent("a")], store=url) as harness:
+            return payloads(await logged(harness, "s", "turn.ended"), "turn.ended")[0].outcome
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(TurnKernel, "receive", fail_on_the_way_out)
+        asyncio.run(first_host())
+    assert asyncio.run(next_host()) == "done"
 
 
 @pytest.mark.parametrize("store", ["files", "postgres"])
