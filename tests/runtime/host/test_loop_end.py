@@ -89,8 +89,8 @@ def test_a_bug_that_follows_an_exit_does_not_park_the_session(url, monkeypatch, 
         async with Harness(model=ScriptedModel("Done."), agents=[Agent("a")], store=url) as harness:
             return payloads(await logged(harness, "s", "turn.ended"), "turn.ended")[0].outcome
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(TurnKernel, "receive", fail_on_the_way_out)
+    monkeypatch.setattr(TurnKernel, "receive", fail_on_the_way_out)
+    with pytest.raises(SystemExit):
         asyncio.run(first_host())
     assert asyncio.run(next_host()) == "done"
 
