@@ -63,7 +63,7 @@ def looked(monkeypatch):
     async def wait():
         nonlocal looks
         looks = asyncio.Queue()
-        for _ in range(4):
+        for _ in range(16):  # a verdict takes six looks by one host, and two may be looking
             await looks.get()
 
     judge, looks = deaths.Suspects.dead, asyncio.Queue()
